@@ -1,0 +1,40 @@
+"""Find a circuit in a language model, test whether it is real, and act on it."""
+
+from importlib import import_module
+from typing import Any
+
+# Names load on first use, so that the command line does not wait for torch.
+_EXPORTS = {
+    "ablation": ["ablate", "scale"],
+    "activations": ["mean_activations", "measure", "measure_all", "record"],
+    "bridge": ["hook_name", "to_bridge"],
+    "claims": ["Claims"],
+    "components": ["describe_components", "list_components"],
+    "errors": ["InputError"],
+    "metrics": ["token_mass", "top_token_in"],
+    "models": ["Model", "load_model"],
+    "pairs": ["read_pairs", "split_pairs"],
+    "patching": ["patch", "patch_positions"],
+    "positions": ["Span"],
+    "reports": ["Report", "read_runs"],
+    "scores": ["Scores"],
+    "steering": ["generate", "steer", "steered", "steering_vectors"],
+    "tables": ["read_table"],
+    "tokens": ["token_ids"],
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+_SUBMODULES = ["datasets", "plots", "stats"]
+__all__ = sorted([*_MODULES, *_SUBMODULES])
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"circutils.{name}")
+    if name in _MODULES:
+        return getattr(import_module(f"circutils.{_MODULES[name]}"), name)
+    raise AttributeError(f"module 'circutils' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

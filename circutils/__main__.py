@@ -1,0 +1,3 @@
+from circutils.running.cli import app
+
+app(prog_name="circutils")

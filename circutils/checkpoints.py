@@ -1,0 +1,54 @@
+"""Find a checkpoint on the hub or on disk, and say which version of it is there."""
+
+import hashlib
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download
+
+from circutils.errors import InputError
+from circutils.files import digest
+
+
+def locate(name: str) -> tuple[str, str | None]:
+    """The folder or hub id that `name` stands for and, on the hub, its commit.
+
+    A hub id may end in `@revision`. Without a network, the cached revision is used.
+    """
+    folder = Path(name).expanduser()
+    if (folder / "config.json").is_file():
+        return str(folder), None
+    repository, _, wanted = name.partition("@")
+    try:
+        config = hf_hub_download(repository, "config.json", revision=wanted or None)
+    except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(_advice(name, error)) from None
+    return repository, Path(config).parent.name
+
+
+def _advice(name: str, error: Exception) -> str:
+    if Path(name).is_dir():
+        return f"The folder {name!r} has no config.json: give a folder written by `save_pretrained`."
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"The model {name!r} is gated: accept its terms at https://huggingface.co/{name} "
+            "and run `hf auth login`."
+        )
+    status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+    if status not in (401, 403, 404) and isinstance(error, OSError):
+        return (
+            f"The model {name!r} is not in the cache and huggingface.co cannot be reached: "
+            "connect once to download it, or give a local folder."
+        )
+    return (
+        f"There is no model {name!r} in a local folder or open to you on huggingface.co: "
+        "check the spelling, or run `hf auth login` if it is private."
+    )
+
+
+def revision(name: str) -> str:
+    """A hub model's commit, or a digest of the files of a local checkpoint."""
+    source, commit = locate(name)
+    if commit:
+        return commit
+    files = sorted(path for path in Path(source).iterdir() if path.is_file() and path.name[0] != ".")
+    return hashlib.sha256(repr([(path.name, digest(path)) for path in files]).encode()).hexdigest()

@@ -1,0 +1,90 @@
+"""Names of heads and MLPs: `a9.h9` and `m3`, zero-based."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pandas as pd
+
+from circutils.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from circutils.models import Model
+
+Components = str | Iterable[str | Iterable[str]] | Mapping[Any, Iterable[str]]
+_NAME = re.compile(r"a(0|[1-9]\d*)\.h(0|[1-9]\d*)|m(0|[1-9]\d*)")
+
+
+class Component(NamedTuple):
+    layer: int
+    head: int | None  # None for the layer's MLP
+
+    @property
+    def kind(self) -> str:
+        return "mlp" if self.head is None else "head"
+
+
+def is_component(name: object) -> bool:
+    return isinstance(name, str) and _NAME.fullmatch(name) is not None
+
+
+def parse(name: str) -> Component:
+    match = _NAME.fullmatch(str(name))
+    if not match:
+        raise InputError(f"{name!r} is not a component: name a head like 'a9.h9' and an MLP like 'm3'.")
+    return Component(int(match[3]), None) if match[3] else Component(int(match[1]), int(match[2]))
+
+
+def list_components(model: "Model", kind: str = "all") -> list[str]:
+    """The model's `"heads"`, `"mlps"` or `"all"`, by layer, heads before the MLP."""
+    if kind not in ("heads", "mlps", "all"):
+        raise unknown("kind of component", kind, ("heads", "mlps", "all"))
+    names = []
+    for layer in range(model.n_layers):
+        names += [f"a{layer}.h{head}" for head in range(model.n_heads) if kind != "mlps"]
+        names += [f"m{layer}"] if kind != "heads" else []
+    return names
+
+
+def describe_components(model: "Model") -> pd.DataFrame:
+    """Each component's `layer`, `kind` and `depth` (0 in the first layer, 1 in the last)."""
+    names = list_components(model)
+    parts = [parse(name) for name in names]
+    table = pd.DataFrame({"layer": [p.layer for p in parts], "kind": [p.kind for p in parts]}, index=names)
+    return table.assign(depth=table.layer / max(model.n_layers - 1, 1)).rename_axis("component")
+
+
+def component_sets(model: "Model", components: Components) -> dict[Any, list[str]]:
+    """A `components` argument as labelled sets, each of which is edited together in one run."""
+    if isinstance(components, str):
+        components = [components] if is_component(components) else list_components(model, components)
+    if isinstance(components, Mapping):
+        sets = {label: _names(members) for label, members in components.items()}
+    elif isinstance(components, set | frozenset):
+        sets = {name: [name] for name in sorted(components)}
+    else:
+        members = [_names(item) for item in components]
+        labels = ["+".join(names) for names in members]
+        if len(set(labels)) < len(labels):
+            raise InputError("Some components are listed twice: list each once, or label them in a dict.")
+        sets = dict(zip(labels, members, strict=True))
+    if not sets:
+        raise InputError("No components were given: pass 'heads', 'mlps', 'all' or a list of names.")
+    for name in {name for names in sets.values() for name in names}:
+        layer, head = parse(name)
+        if layer >= model.n_layers or (head or 0) >= model.n_heads:
+            raise InputError(
+                f"{model.name} has no {name}: its layers are 0 to {model.n_layers - 1} "
+                f"and its heads 0 to {model.n_heads - 1}."
+            )
+    return sets
+
+
+def _names(members: str | Iterable[str]) -> list[str]:
+    if isinstance(members, set | frozenset):
+        return sorted(members)
+    return (
+        [str(name) for name in members]
+        if isinstance(members, Iterable) and not isinstance(members, str)
+        else [str(members)]
+    )

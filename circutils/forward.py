@@ -1,0 +1,116 @@
+"""The steps of a decoder's forward pass, on the model's own modules, for every architecture in the table.
+
+Activations are [rows, copies × columns, ...]: several differently edited copies of the same columns stand
+side by side in a row. A copy attends to the row's shared prefix and to itself, never to another copy.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from circutils.architectures import Block, device_of
+from circutils.batching import Tokens
+from circutils.kernels import is_plain, linear, weights
+from circutils.models import Model
+
+KeysValues = tuple[Tensor, Tensor]  # each [rows, columns, K/V heads, head width]
+
+
+class Frame:
+    """The attention masks and rotary angles for up to `copies` copies of `tokens` after `prefix`."""
+
+    def __init__(self, model: Model, prefix: Tokens, tokens: Tokens, copies: int = 1) -> None:
+        self.model, self.prefix, self.tokens, self.copies = model, prefix, tokens, copies
+        self._masks: dict[object, Tensor] = {}
+        self._angles: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def mask(self, block: Block, x: Tensor) -> Tensor:
+        """What is added to the attention scores: [rows, 1, columns of x, prefix + columns of x]."""
+        key = (block.window, x.device)
+        if key not in self._masks:
+            copies, copy = self.copies, torch.arange(self.copies).repeat_interleave(self.tokens.width)
+            shared = self.tokens.sees(self.prefix, block.window).repeat(1, copies, 1)
+            own = self.tokens.sees(self.tokens, block.window).repeat(1, copies, copies) & (
+                copy == copy[:, None]
+            )
+            visible = torch.cat([shared, own], dim=2)[:, None].to(x.device)
+            self._masks[key] = torch.where(visible, 0.0, -torch.inf).to(x.dtype)
+        return self._masks[key][..., : x.shape[1], : self.prefix.width + x.shape[1]]
+
+    def rotate(self, block: Block, x: Tensor) -> Tensor:
+        """Queries or keys [rows, columns, heads, head width], turned by their positions."""
+        key = (block.rotary_type, x.device)
+        if key not in self._angles:
+            if (rotary := self.model.part("rotary")) is None:
+                return x
+            angles = rotary(x, self.tokens.positions.to(x.device), *block.rotary_type)
+            cos, sin = (part.to(x.device).repeat(1, self.copies, 1)[:, :, None] for part in angles)
+            sin[..., : sin.shape[-1] // 2] *= -1
+            self._angles[key] = cos, sin
+        cos, sin = (part[:, : x.shape[1]] for part in self._angles[key])
+        width = cos.shape[-1]
+        turned = torch.addcmul(x[..., :width] * cos, x[..., :width].roll(width // 2, -1), sin)
+        return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], dim=-1)
+
+
+def embed(model: Model, tokens: Tokens) -> Tensor:
+    embedding, by_position = model.part("embedding"), model.part("position_embedding")
+    x = embedding(tokens.ids.to(device_of(embedding)))
+    if by_position is None:
+        return x
+    return x + by_position(tokens.positions.to(device_of(by_position))).to(x.device)
+
+
+def attend(block: Block, x: Tensor, frame: Frame, past: KeysValues | None) -> tuple[Tensor, KeysValues]:
+    """Each head's output z, [rows, columns, heads, head width], and the keys and values that it read."""
+    normed = block.attention_norm(x)
+    q, k, v = block.split_qkv([linear(projection, normed) for projection in block.qkv])
+    if block.q_norm is not None:
+        q, k = block.q_norm(q), block.k_norm(k)
+    q, k = frame.rotate(block, q), frame.rotate(block, k)
+    if past is not None:
+        k, v = torch.cat([past[0], k], dim=1), torch.cat([past[1], v], dim=1)
+    return _attention(block, q, k, v, frame.mask(block, x)), (k, v)
+
+
+def _attention(block: Block, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    if block.softcap is None:
+        z = F.scaled_dot_product_attention(q, k, v, mask, scale=block.scaling, enable_gqa=True)
+    else:
+        k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+        scores = _cap(q @ k.mT * block.scaling, block.softcap) + mask
+        z = scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+    return z.transpose(1, 2)
+
+
+def feed_forward(block: Block, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+    """The residual stream with the heads' outputs added, and what the MLP will add to it."""
+    written = linear(block.out, z.flatten(-2))
+    middle = x + (written if block.attention_post_norm is None else block.attention_post_norm(written))
+    normed = block.mlp_norm(x if block.parallel else middle)
+    if not is_plain(block.mlp):
+        out = block.mlp(normed)
+    elif block.gate is None:
+        out = linear(block.down, linear(block.up, normed, block.activation))
+    else:
+        out = linear(block.down, linear(block.gate, normed, block.activation) * linear(block.up, normed))
+    return middle, out if block.mlp_post_norm is None else block.mlp_post_norm(out)
+
+
+def unembed(model: Model, x: Tensor, ids: Tensor | None = None) -> Tensor:
+    """float32 logits from the last residual stream, for the whole vocabulary or for `ids` alone."""
+    norm, head = model.part("final_norm"), model.module.get_output_embeddings()
+    x = norm(x.to(device_of(norm))).to(device_of(head))
+    if ids is not None and (parameters := weights(head)):
+        weight, bias = parameters
+        logits = F.linear(x, weight[ids], None if bias is None else bias[ids])
+    else:
+        logits = linear(head, x)[..., slice(None) if ids is None else ids]
+    # The multimodal Gemma 3 class ignores its text tower's cap, so the outer config decides.
+    cap = getattr(model.module.config, "final_logit_softcapping", None)
+    return (logits if cap is None else _cap(logits, cap)).float()
+
+
+def _cap(x: Tensor, cap: float) -> Tensor:
+    return torch.tanh(x / cap) * cap

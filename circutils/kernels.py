@@ -1,0 +1,73 @@
+"""The choices that depend on the hardware: which matrix product runs, and how much goes in one pass.
+
+On x86 CPUs, float32 products go through oneDNN, with the activation fused in, instead of torch's default.
+`torch.backends.mkldnn.enabled = False` turns that off.
+"""
+
+import platform
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from circutils.models import Model
+
+RECORDING_BYTES = 1 << 30
+_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
+_TANH_GELU = ("NewGELUActivation", "FastGELUActivation", "GELUTanh")
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether nothing is attached to a module, so that computing it another way changes nothing."""
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def weights(module: Any) -> tuple[Tensor, Tensor | None] | None:
+    """A plain linear module's weight, as [out, in], and bias. None for one that has to be called."""
+    if not is_plain(module) or type(module).__name__ not in ("Linear", "Conv1D") or module._modules:
+        return None
+    return module.weight if isinstance(module, nn.Linear) else module.weight.T, module.bias
+
+
+def lay_out(module: nn.Module) -> None:
+    """Store a freshly loaded model's weights as oneDNN reads them fastest. No value changes.
+
+    Weights mapped from a file can be misaligned, and GPT-2 keeps its matrices transposed.
+    """
+    for part in module.modules():
+        for parameter in part.parameters(recurse=False):
+            if not (_ONEDNN and parameter.is_cpu and parameter.dtype == torch.float32):
+                continue
+            if type(part).__name__ == "Conv1D" and parameter.ndim == 2:
+                parameter.data = parameter.data.T.contiguous().T
+            elif parameter.data_ptr() % 64:
+                parameter.data = parameter.data.clone()
+
+
+def linear(module: nn.Module, x: Tensor, activation: nn.Module | None = None) -> Tensor:
+    """`activation(module(x))`, by the fastest route that gives the same numbers."""
+    kind = type(activation).__name__ if activation is not None and is_plain(activation) else None
+    fast = _ONEDNN and torch.backends.mkldnn.enabled and x.is_cpu and x.dtype == torch.float32
+    if fast and (parameters := weights(module)):
+        if kind in (*_TANH_GELU, "SiLUActivation"):
+            fused = ("gelu", [], "tanh") if kind in _TANH_GELU else ("swish", [], "")
+            return torch.ops.mkldnn._linear_pointwise(x, *parameters, *fused)
+        y = torch.ops.mkldnn._linear_pointwise(x, *parameters, "none", [], "")
+    else:
+        y = module(x.contiguous())
+    if kind in _TANH_GELU:
+        return F.gelu(y, approximate="tanh")
+    return y if activation is None else activation(y)
+
+
+def pass_tokens(model: "Model") -> int:
+    """Tokens in one pass: enough to fill the processor, and on a CPU few enough to stay in its cache."""
+    return 1024 if model.module.device.type in ("cpu", "meta") else 8192
+
+
+def batch_tokens(model: "Model") -> int:
+    """Tokens in one batch of prompts, so that its two recorded runs fit in `RECORDING_BYTES`."""
+    per_token = 2 * 5 * model.n_layers * model.width * model.dtype.itemsize
+    return min(2 * pass_tokens(model), RECORDING_BYTES // per_token)

@@ -1,0 +1,78 @@
+"""Prompt pairs: a DataFrame with `clean`, `corrupt`, `answer`, `distractor` and `group`."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from circutils.errors import InputError, listing
+from circutils.tables import Table, read_table
+
+Prompts = Table | Sequence[str] | pd.Series
+_ALIASES = {"corrupted": "corrupt", "answers": "answer", "distractors": "distractor"}
+
+
+def read_pairs(source: Table, *, literal: bool = False) -> pd.DataFrame:
+    """Pairs from a CSV, TSV, JSON, JSONL or xlsx file, a DataFrame or a list of dicts.
+
+    `clean` and `corrupt` are required. An `answer` or `distractor` is text, or a list of alternatives
+    (`["a", "b"]` in a cell). Other columns are kept. With `literal`, answers are scored exactly as
+    typed; otherwise `Paris` after a word means ` Paris`.
+    """
+    pairs = _read(source, ["clean", "corrupt"])
+    return pairs.assign(literal=True) if literal else pairs
+
+
+def read_prompts(source: Prompts) -> pd.DataFrame:
+    """Like `read_pairs`, for methods that need no corrupt prompt. A list of texts will do."""
+    if isinstance(source, pd.Series | list | tuple) and all(isinstance(text, str) for text in source):
+        if not all(text.strip() for text in source):
+            raise InputError("One of the prompts is empty: remove it.")
+        source = pd.DataFrame({"clean": source})
+    return _read(source, ["clean"])  # type: ignore[arg-type]
+
+
+def _read(source: Table, required: list[str]) -> pd.DataFrame:
+    table = read_table(source, required, _ALIASES)
+    for name in required:
+        if len(empty := table.index[table[name].isna()]):
+            raise InputError(f"The {name!r} prompt is empty in rows {listing(empty)} (from 0): fill it in.")
+    readers = {"clean": _text, "corrupt": _text, "group": _text, "answer": _answer, "distractor": _answer}
+    for name in table.columns.intersection(list(readers)):
+        cells = [None if cell is None else readers[name](cell) for cell in table[name]]
+        table[name] = pd.Series(cells, index=table.index, dtype=object)
+    return table
+
+
+def _text(cell: Any) -> str:
+    if not pd.api.types.is_scalar(cell):
+        raise InputError(f"{cell!r:.60} is not text: give each prompt and answer as a string.")
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
+
+
+def _answer(cell: Any) -> str | tuple[str, ...] | None:
+    if isinstance(cell, str) and cell.startswith('["'):
+        with suppress(json.JSONDecodeError):
+            cell = json.loads(cell, parse_int=str, parse_float=str)
+    if isinstance(cell, list | tuple | set | frozenset | np.ndarray):
+        return tuple(sorted({_text(item) for item in cell} - {""})) or None
+    return _text(cell)
+
+
+def split_pairs(pairs: Table, *, fraction: float = 0.5, seed: int = 0) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A random split into pairs to select on (`fraction` of them) and pairs to report on.
+
+    Copies of a pair, and a pair and its mirror image, stay on one side.
+    """
+    table = read_pairs(pairs)
+    units, distinct = pd.factorize(pd.Series(map(frozenset, zip(table.clean, table.corrupt, strict=True))))
+    count = round(fraction * len(distinct))
+    if not 0 < count < len(distinct):
+        raise InputError(
+            f"A {fraction:.0%} split of {len(distinct)} distinct pairs leaves a side empty: add pairs."
+        )
+    first = np.random.default_rng(seed).permutation(len(distinct))[units] < count
+    return table[first], table[~first]

@@ -1,0 +1,184 @@
+"""A few kinds of figure in one theme. Each draws on `ax`, or on a new figure, and returns the axes.
+
+Data is a table with a column `value`, and optionally `low` and `high`; a Series of values; or a dict of
+either, one for each line. Named index levels count as columns.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+
+from circutils.components import is_component, parse
+from circutils.scores import Scores
+
+Data = pd.DataFrame | pd.Series | Mapping[str, pd.DataFrame | pd.Series]
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito
+CONTROL = "#7f7f7f"
+THEME: dict[Any, Any] = {
+    "axes.prop_cycle": mpl.cycler(color=COLOURS),
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "figure.constrained_layout.use": True,
+    "figure.dpi": 90,
+    "font.size": 9,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # publishers refuse the default Type 3 fonts
+    "text.parse_math": False,  # a prompt's $ is a dollar sign
+}
+_MARKERS = "osD^vPX"
+
+
+def panels(n: int, title: str, *, height: float = 3.2, **options: Any) -> Any:
+    """`n` axes side by side under one title."""
+    with mpl.rc_context(THEME):
+        figure, axes = plt.subplots(1, n, figsize=(max(7.5, 3.4 * n), height), squeeze=False, **options)
+        figure.suptitle(title, x=0.01, ha="left", fontsize=11)
+    return axes[0]
+
+
+@contextmanager
+def _drawing(
+    ax: Axes | None, size: tuple[float, float], title: str, xlabel: str, ylabel: str
+) -> Iterator[Axes]:
+    with mpl.rc_context(THEME):
+        ax = ax or plt.subplots(figsize=size)[1]
+        yield ax
+        ax.set_title(title, parse_math=False, wrap=True)
+        ax.set_xlabel(xlabel, parse_math=False)
+        ax.set_ylabel(ylabel, parse_math=False)
+        for label in ax.get_xticklabels() + ax.get_yticklabels():
+            label.set_parse_math(False)
+
+
+def _tidy(data: Data, hue: str | None) -> tuple[pd.DataFrame, str | None]:
+    """The data as one table, with named index levels as columns."""
+    if isinstance(data, Mapping):
+        return pd.concat([_tidy(part, None)[0].assign(series=name) for name, part in data.items()]), "series"
+    table = data.to_frame("value") if isinstance(data, pd.Series) else data
+    return table.reset_index(drop=not any(table.index.names)), hue
+
+
+def _series(table: pd.DataFrame, hue: str | None) -> Iterator[tuple[int, pd.DataFrame, dict[str, Any]]]:
+    """Each value of `hue` with its rows and style. A series named `random…` is a control, drawn in grey."""
+    colours = iter(COLOURS * (len(table) + 1))
+    for at, (name, rows) in enumerate(table.groupby(hue, sort=False) if hue else [("", table)]):
+        colour = CONTROL if str(name).startswith("random") else next(colours)
+        yield (
+            at,
+            rows,
+            {"label": str(name), "color": colour, "marker": _MARKERS[at % len(_MARKERS)], "markersize": 4.5},
+        )
+
+
+def heatmap(
+    table: pd.DataFrame,
+    ax: Axes | None = None,
+    *,
+    title: str = "",
+    label: str = "",
+    limit: float | None = None,
+) -> Axes:
+    """Signed values on a scale centred on zero, blue for positive. Missing cells are grey."""
+    size = (min(12, 3.2 + 0.28 * table.shape[1]), min(10, 1.8 + 0.17 * table.shape[0]))
+    limit = limit or float(np.nanmax(np.abs(table.to_numpy(float)))) or 1.0
+    with _drawing(ax, size, title, str(table.columns.name or ""), str(table.index.name or "")) as ax:
+        ax.set_facecolor("0.85")
+        sns.heatmap(table, ax=ax, cmap="RdBu", vmin=-limit, vmax=limit, cbar_kws={"label": label})
+        ax.tick_params(length=0)
+        ax.tick_params(axis="y", rotation=0)
+    return ax
+
+
+def intervals(
+    data: Data,
+    y: str,
+    ax: Axes | None = None,
+    *,
+    hue: str | None = None,
+    title: str = "",
+    xlabel: str = "",
+    reference: float | None = 0.0,
+) -> Axes:
+    """A dot and its interval for each value of `y`, top to bottom, beside a line at `reference`."""
+    table, hue = _tidy(data, hue)
+    labels = {label: at for at, label in enumerate(table[y].unique())}
+    count = table[hue].nunique() if hue else 1
+    with _drawing(ax, (6.5, min(14, 1.3 + len(labels) * (0.16 + 0.08 * count))), title, xlabel, "") as ax:
+        for at, rows, style in _series(table, hue):
+            heights = rows[y].map(labels).to_numpy(float) + 0.6 * (at - (count - 1) / 2) / count
+            ax.plot(rows["value"], heights, linestyle="", **style)
+            if "low" in rows:
+                ax.hlines(heights, rows["low"], rows["high"], color=style["color"])
+        if reference is not None:
+            ax.axvline(reference, color="0.75", linewidth=0.8, zorder=0)
+        ax.set_yticks(range(len(labels)), [str(label)[:60] for label in labels])
+        ax.set_ylim(max(len(labels), 1) - 0.5, -0.5)
+        if hue and len(table):
+            ax.legend(fontsize=8)
+    return ax
+
+
+def curves(
+    data: Data,
+    x: str,
+    ax: Axes | None = None,
+    *,
+    hue: str | None = None,
+    title: str = "",
+    xlabel: str | None = None,
+    ylabel: str = "",
+    reference: float | None = None,
+    joined: bool = True,
+    log: bool = False,
+    legend: bool = True,
+) -> Axes:
+    """`value` against `x` with its interval as a band; with `joined=False`, as separate points."""
+    table, hue = _tidy(data, hue)
+    with _drawing(ax, (6.5, 3.4), title, x if xlabel is None else xlabel, ylabel) as ax:
+        for _, unsorted, style in _series(table, hue):
+            rows = unsorted.sort_values(x)
+            ax.plot(rows[x], rows["value"], linestyle="-" if joined else "", **style)
+            if "low" in rows and joined:
+                ax.fill_between(
+                    rows[x], rows["low"], rows["high"], color=style["color"], alpha=0.18, linewidth=0
+                )
+            elif "low" in rows:
+                ax.vlines(rows[x], rows["low"], rows["high"], color=style["color"], linewidth=1)
+        if reference is not None:
+            ax.axhline(reference, color="0.6", linewidth=0.8, linestyle="--", zorder=0)
+        if log:
+            ax.set_xscale("log")
+            ax.xaxis.set_major_formatter("{x:,g}")
+            ax.xaxis.set_minor_formatter("")
+        if 0 < table[x].nunique() <= 8:
+            ax.set_xticks(sorted(table[x].unique()))
+        if hue and legend and len(table):
+            ax.legend(fontsize=8)
+    return ax
+
+
+def plot_scores(scores: Scores, ax: Axes | None, title: str) -> Axes:
+    series, unit = scores.to_series(), f"effect on {scores.metric}"
+    if series.index.nlevels == 2:
+        rows, columns = (series.index.unique(level) for level in (0, 1))
+        return heatmap(series.unstack().reindex(index=rows, columns=columns), ax, title=title, label=unit)
+    if all(map(is_component, series.index)) and len(series) > 1:
+        parts = pd.MultiIndex.from_tuples(
+            [(p.layer, -1 if p.head is None else p.head) for p in map(parse, series.index)]
+        )
+        grid = series.set_axis(parts).unstack().rename_axis(index="layer", columns="head")
+        if grid.notna().all(axis=None) and set(grid.columns) != {-1}:
+            grid = grid[sorted(grid.columns, key=lambda head: head < 0)].rename(columns={-1: "MLP"})
+            return heatmap(grid, ax, title=title, label=unit)
+    if len(scores) > 50:
+        scores, title = scores.top(50), f"{title} (the 50 largest of {len(scores):,})"
+    return intervals(scores.to_frame(), "component", ax, title=title, xlabel=f"{unit} (95% interval)")

@@ -1,0 +1,101 @@
+"""What a notebook saves: figures with their data, tables, claims and `run.json`."""
+
+import re
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.axes import Axes
+
+from circutils import checkpoints, parameters, provenance
+from circutils.claims import Claims
+from circutils.errors import InputError
+from circutils.plots import THEME
+from circutils.tables import read_csv, write_csv
+
+
+class Report:
+    """Start a notebook: `report = cu.Report("name", globals())`, in the cell after its parameters.
+
+    This checks the parameters, converts them to the types of their defaults in place, and sets the
+    figure theme. Results go to the parameter `out`, or else to `results/NAME/` under a name of their own.
+    """
+
+    def __init__(self, name: str, namespace: dict[str, Any]) -> None:
+        self.name, self._started = name, time.monotonic()
+        self.parameters = _checked_parameters(namespace)
+        namespace.update(self.parameters)
+        models = provenance.models_in(self.parameters)
+        self._revisions = {key: checkpoints.revision(model) for key, model in models.items()}
+        own_name = provenance.run_name(models, self.parameters | self._revisions)
+        self.folder = Path(self.parameters.get("out") or Path("results", name, own_name))
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._figures: dict[str, str] = {}
+        mpl.rcParams.update(THEME)
+
+    def table(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
+        """Save `NAME.csv`, with the index if that is named, and return the table for display."""
+        write_csv(table.reset_index(drop=not any(table.index.names)), self._path(name, "csv"))
+        return table
+
+    def figure(self, name: str, ax: Axes, data: pd.DataFrame) -> None:
+        """Save the figure that holds `ax` as `NAME.png` and `NAME.pdf`, and what it shows as `NAME.csv`."""
+        figure = ax.get_figure(root=True)
+        assert figure is not None
+        self.table(name, data)
+        figure.savefig(self._path(name, "png"), dpi=130)
+        figure.savefig(self._path(name, "pdf"), metadata={"CreationDate": None})
+        self._figures[name] = figure.get_suptitle() or ax.get_title("left")
+
+    def finish(self, claims: Claims) -> Claims:
+        """Save `claims.csv` and `run.json`, and return the claims for display."""
+        self.table("claims", claims.to_frame())
+        seconds = time.monotonic() - self._started
+        provenance.write_record(
+            self.folder, self.name, self.parameters, self._revisions, seconds, figures=self._figures
+        )
+        return claims
+
+    def _path(self, name: str, suffix: str) -> Path:
+        if not re.fullmatch(r"\w[\w-]*", name):
+            raise InputError(f"{name!r} cannot name a file: use letters, digits, - and _.")
+        return self.folder / f"{name}.{suffix}"
+
+
+def _checked_parameters(namespace: dict[str, Any]) -> dict[str, Any]:
+    history = namespace.get("In", [])
+    cells = [at for at, source in enumerate(history) if source.lstrip().startswith(parameters.FIRST_LINE)]
+    if not cells:
+        raise InputError(
+            f"Run the parameters cell first; its first line must start with {parameters.FIRST_LINE!r}."
+        )
+    names = list(parameters.assignments(history[cells[-1]]))
+    for source in history[cells[-1] + 1 :]:
+        if source.startswith("# Parameters\n"):  # the cell that papermill injects
+            names += [name for name in parameters.assignments(source) if not name.startswith("PAPERMILL_")]
+    return parameters.resolve(history[cells[-1]], {name: namespace[name] for name in names})
+
+
+def read_runs(runs: Iterable[str | Path], table: str) -> pd.DataFrame:
+    """One saved table from every finished run in or under the given folders, with the runs' parameters.
+
+    The column `run` names the folder. A parameter that is a list, or is also a column, is left out.
+    """
+    runs, parts = list(runs), []
+    for folder in (path.parent for run in runs for path in sorted(Path(run).rglob("run.json"))):
+        if not folder.name.startswith(".") and (record := provenance.read_record(folder)):
+            part = read_csv(folder / f"{table}.csv")
+            settings = {
+                k: v
+                for k, v in record["parameters"].items()
+                if k not in part and not isinstance(v, list | dict)
+            }
+            parts.append(part.assign(run=folder.name, **settings))
+    if not parts:
+        raise InputError(
+            f"There are no finished runs in {', '.join(map(str, runs))}: make some with `circutils run`."
+        )
+    return pd.concat(parts, ignore_index=True)

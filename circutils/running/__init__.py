@@ -1,0 +1,1 @@
+"""The command line: grids of notebook runs through papermill, and their gallery."""

@@ -1,0 +1,126 @@
+"""Intervals, random controls and tests."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import stats
+
+from circutils.components import parse
+from circutils.errors import InputError, listing
+
+
+class Estimate(NamedTuple):
+    """A value and its interval. The bounds are NaN where there is too little data for one."""
+
+    value: float
+    low: float
+    high: float
+
+
+def bootstrap(
+    *samples: ArrayLike,
+    statistic: Callable[..., Any] = np.mean,
+    confidence: float = 0.95,
+    resamples: int = 2000,
+    seed: int = 0,
+) -> Estimate:
+    """A statistic with its percentile interval. Several samples are paired: rows are resampled together."""
+    arrays = [np.asarray(sample, dtype=float) for sample in samples]
+    complete = ~np.isnan(arrays).any(0)
+    arrays = [array[complete] for array in arrays]
+    if complete.sum() < 2:
+        return Estimate(float(statistic(*arrays)) if complete.any() else math.nan, math.nan, math.nan)
+    low, high = stats.bootstrap(
+        arrays,
+        statistic,
+        paired=True,
+        method="percentile",
+        confidence_level=confidence,
+        n_resamples=resamples,
+        batch=max(1, 4_000_000 // len(arrays[0])),
+        rng=seed,
+    ).confidence_interval
+    return Estimate(float(statistic(*arrays)), float(low), float(high))
+
+
+def proportion(successes: ArrayLike, confidence: float = 0.95) -> Estimate:
+    """The share of true values with its Wilson interval, which has width even when all values agree."""
+    values = np.asarray(successes, dtype=bool)
+    if not values.size:
+        return Estimate(math.nan, math.nan, math.nan)
+    low, high = stats.binomtest(int(values.sum()), values.size).proportion_ci(confidence, "wilson")
+    return Estimate(float(values.mean()), float(low), float(high))
+
+
+def estimates(
+    samples: pd.DataFrame | Mapping[Any, ArrayLike], estimate: Callable[..., Estimate] = bootstrap
+) -> pd.DataFrame:
+    """A row of `value`, `low` and `high` for each column of `samples`."""
+    table = pd.DataFrame(samples)
+    return pd.DataFrame([estimate(column) for column in table.to_numpy().T], table.columns, Estimate._fields)
+
+
+def random_controls(
+    circuit: Iterable[str],
+    population: Iterable[str],
+    n: int,
+    *,
+    match_kinds: bool = True,
+    disjoint: bool = False,
+    seed: int = 0,
+) -> list[list[str]]:
+    """Up to `n` different random sets of the circuit's size, with as many heads and MLPs as it has.
+
+    No set is drawn twice and none is the circuit, so a circuit of one MLP in 30 gets 29 controls:
+    repeats would make its p-value look smaller than the evidence allows. Sets may overlap the circuit,
+    which keeps `empirical_p` exact. `disjoint` avoids the circuit wherever enough components remain.
+    """
+    members, everything = set(circuit), list(dict.fromkeys(population))
+    if not members or not members <= set(everything):
+        stray = listing(sorted(members - set(everything)))
+        raise InputError(f"The circuit must be a non-empty part of the population, which lacks: {stray}.")
+    kinds = {name: parse(name).kind if match_kinds else "any" for name in everything}
+    draws = []
+    for kind, count in sorted(Counter(kinds[name] for name in members).items()):
+        pool = [name for name in everything if kinds[name] == kind]
+        outside = [name for name in pool if name not in members]
+        draws.append((outside if disjoint and len(outside) >= count else pool, count))
+    possible = math.prod(math.comb(len(pool), count) for pool, count in draws)
+    possible -= members <= {name for pool, _ in draws for name in pool}
+    rng, found = np.random.default_rng(seed), dict[frozenset[str], list[str]]()
+    while len(found) < min(n, possible):
+        control = [
+            pool[i] for pool, count in draws for i in sorted(rng.choice(len(pool), count, replace=False))
+        ]
+        if set(control) != members:
+            found[frozenset(control)] = control
+    return list(found.values())
+
+
+def empirical_p(observed: float, controls: ArrayLike) -> float:
+    """One-sided: (1 + controls at least as large) / (1 + controls). Its floor is 1 / (1 + controls)."""
+    values = np.asarray(controls, dtype=float)
+    if np.isnan(observed) or np.isnan(values).any():
+        return math.nan
+    return (1 + int((values >= observed).sum())) / (1 + values.size)
+
+
+def welch_p(a: ArrayLike, b: ArrayLike) -> float:
+    """The two-sided p-value of Welch's t-test; NaN where neither sample varies."""
+    a, b = np.asarray(a, dtype=float), np.asarray(b, dtype=float)
+    if min(a.size, b.size) < 2 or np.ptp(a) == np.ptp(b) == 0:
+        return math.nan
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # one constant sample is fine
+        return float(stats.ttest_ind(a, b, equal_var=False).pvalue)
+
+
+def benjamini_hochberg(p_values: ArrayLike) -> np.ndarray:
+    """q-values for one family of tests. A NaN stays NaN, and still counts towards the family's size."""
+    p = np.asarray(p_values, dtype=float)
+    return np.where(np.isnan(p), np.nan, stats.false_discovery_control(np.nan_to_num(p, nan=1.0)))

@@ -1,0 +1,58 @@
+import os
+
+import matplotlib
+import pytest
+import tiny
+import torch
+
+import circutils as cu
+
+matplotlib.use("Agg")
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # for kernels: test workers already fill the cores
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    return tiny.tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(params=tiny.ARCHITECTURES)
+def any_model(request, tokenizer):
+    return cu.load_model(tiny.module(request.param, len(tokenizer)), tokenizer=tokenizer)
+
+
+@pytest.fixture
+def model(tokenizer):
+    return cu.load_model(tiny.module("llama", len(tokenizer)), tokenizer=tokenizer)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("models") / "tiny-llama"
+    tiny.module("llama", len(tokenizer)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def _download(name):
+    try:
+        return cu.load_model(name, device="cpu")
+    except cu.InputError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return _download("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return _download("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not os.environ.get("CIRCUTILS_DATA"):
+        pytest.skip("needs the public data sets: point CIRCUTILS_DATA at a folder that holds them")

@@ -1,0 +1,66 @@
+import math
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import circutils as cu
+from circutils import stats
+
+POPULATION = [f"a{layer}.h{head}" for layer in range(12) for head in range(4)] + [f"m{i}" for i in range(12)]
+
+
+def test_bootstrap_covers_the_mean_about_as_often_as_it_says():
+    samples = np.random.default_rng(0).normal(size=(200, 60))
+    estimates = [stats.bootstrap(sample, resamples=300) for sample in samples]
+    assert 0.89 < np.mean([e.low < 0 < e.high for e in estimates]) < 0.99
+
+
+def test_bootstrap_pairs_its_samples_and_skips_gaps():
+    x = np.arange(1.0, 21)
+    assert stats.bootstrap(2 * x, x, statistic=lambda a, b: a.mean() / b.mean()) == (2, 2, 2)
+    lone = stats.bootstrap([3, np.nan])
+    assert lone.value == 3 and math.isnan(lone.low)
+    assert stats.proportion([True] * 20) == pytest.approx((1, 20 / (20 + 1.96**2), 1), abs=1e-4)
+
+
+@pytest.mark.parametrize("disjoint", [False, True])
+def test_controls_are_matched_distinct_and_seeded(disjoint):
+    circuit = ["m1", "m2", "a3.h0"]
+    controls = stats.random_controls(circuit, POPULATION, 299, disjoint=disjoint)
+    assert len({frozenset(c) for c in [*controls, circuit]}) == 300
+    assert all(sorted(name[0] for name in set(c)) == ["a", "m", "m"] for c in controls)
+    assert any(set(c) & set(circuit) for c in controls) != disjoint
+    assert controls == stats.random_controls(set(circuit), POPULATION, 299, disjoint=disjoint)
+
+
+def test_controls_run_out_rather_than_repeat():
+    assert len(stats.random_controls(["m1"], POPULATION, 299)) == 11
+    assert len(stats.random_controls(["m1"], POPULATION, 299, match_kinds=False)) == 59
+    assert len(stats.random_controls([f"m{i}" for i in range(11)], POPULATION, 299, disjoint=True)) == 11
+    with pytest.raises(cu.InputError, match="m99"):
+        stats.random_controls(["m99"], POPULATION, 3)
+
+
+def test_only_overlapping_controls_keep_random_circuits_at_five_percent():
+    rng, mlps, alarms = np.random.default_rng(0), POPULATION[-12:], {False: [], True: []}
+    for seed in range(300):
+        effect = dict(zip(mlps, rng.normal(size=12), strict=True))
+        circuit = list(rng.choice(mlps, 5, replace=False))
+        for disjoint, found in alarms.items():
+            controls = stats.random_controls(circuit, mlps, 19, disjoint=disjoint, seed=seed)
+            totals = [sum(map(effect.get, names)) for names in [circuit, *controls]]
+            found.append(stats.empirical_p(totals[0], totals[1:]) <= 0.05)
+    assert np.mean(alarms[False]) < 0.09 and np.mean(alarms[True]) > 0.15
+
+
+def test_p_values_follow_their_formulas():
+    assert stats.empirical_p(2, [0, 1, 2, 3]) == 3 / 5
+    x, y = np.array([1, 2, 4.0]), np.array([0, 0.5, 0.1, 0.2])
+    a, b = x.var(ddof=1) / 3, y.var(ddof=1) / 4
+    t, df = (x.mean() - y.mean()) / math.sqrt(a + b), (a + b) ** 2 / (a**2 / 2 + b**2 / 3)
+    assert stats.welch_p(x, y) == pytest.approx(2 * scipy.stats.t.sf(t, df))
+    assert math.isnan(stats.welch_p([1, 1], [0, 0]))
+    np.testing.assert_allclose(
+        stats.benjamini_hochberg([0.01, 0.04, np.nan, 0.03]), [0.04, 0.16 / 3, np.nan, 0.16 / 3]
+    )
