@@ -16,7 +16,7 @@ from circutils.models import Model
 from circutils.pairs import Prompts, read_pairs, read_prompts
 from circutils.positions import Positions, Selection, select
 from circutils.replay import finite, reading, record_run
-from circutils.sweeps import batches, evaluate, read
+from circutils.sweeps import batches, evaluate, progress, read
 from circutils.tokens import Example, Ids, tokenize
 
 
@@ -51,8 +51,8 @@ def measure_all(
         examples = tokenize(model, table, score)
         wanted = {name: metric for name, metric in resolved.items() if metric.score == score}
         with reading(model):
-            for rows in batches(
-                model, [len(getattr(e, side)) + read_columns(e) for e in examples], batch_size
+            for rows in progress(
+                batches(model, [len(getattr(e, side)) + read_columns(e) for e in examples], batch_size)
             ):
                 batch, clean = Batch([examples[i] for i in rows]), None
                 run = record_run(model, batch.tokens([getattr(e, side) for e in batch.examples]), batch.reads)
@@ -125,7 +125,7 @@ def mean_over(
 def _runs(
     model: Model, prompts: list[Ids], selections: list[Selection], batch_size: int | None
 ) -> Iterator[tuple[list[int], Tensor, Activations]]:
-    for rows in batches(model, [len(prompt) for prompt in prompts], batch_size):
+    for rows in progress(batches(model, [len(prompt) for prompt in prompts], batch_size)):
         batch = Batch([Example(i, "", prompts[i], ()) for i in rows])
         tokens = batch.tokens([prompts[i] for i in rows])
         mask = batch.mask(tokens, [selections[i] for i in rows])

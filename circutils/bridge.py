@@ -52,7 +52,7 @@ def from_bridge(bridge: Any, tokenizer: Any) -> tuple[Any, Any]:
             "The bridge's logits differ from those of its own weights, as they do with hooks attached or in "
             "compatibility mode: pass a freshly booted bridge, or the model's name."
         )
-    if tokenizer is None and getattr(bridge.tokenizer, "name_or_path", ""):
+    if tokenizer is None and getattr(bridge.tokenizer, "name_or_path", None):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             bridge.tokenizer.name_or_path, trust_remote_code=False
         )

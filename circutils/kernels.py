@@ -52,7 +52,7 @@ def linear(module: nn.Module, x: Tensor, activation: nn.Module | None = None) ->
     fast = _ONEDNN and torch.backends.mkldnn.enabled and x.is_cpu and x.dtype == torch.float32
     if fast and (parameters := weights(module)):
         if kind in (*_TANH_GELU, "SiLUActivation"):
-            fused = ("gelu", [], "tanh") if kind in _TANH_GELU else ("swish", [], "")
+            fused: Any = ("gelu", [], "tanh") if kind in _TANH_GELU else ("swish", [], "")
             return torch.ops.mkldnn._linear_pointwise(x, *parameters, *fused)
         y = torch.ops.mkldnn._linear_pointwise(x, *parameters, "none", [], "")
     else:

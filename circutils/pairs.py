@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ import pandas as pd
 from circutils.errors import InputError, listing
 from circutils.tables import Table, read_table
 
-Prompts = Table | Sequence[str] | pd.Series
+Prompts: TypeAlias = Table | Sequence[str] | pd.Series
 _ALIASES = {"corrupted": "corrupt", "answers": "answer", "distractors": "distractor"}
 
 
@@ -26,13 +26,13 @@ def read_pairs(source: Table, *, literal: bool = False) -> pd.DataFrame:
     return pairs.assign(literal=True) if literal else pairs
 
 
-def read_prompts(source: Prompts) -> pd.DataFrame:
+def read_prompts(source: Any) -> pd.DataFrame:
     """Like `read_pairs`, for methods that need no corrupt prompt. A list of texts will do."""
     if isinstance(source, pd.Series | list | tuple) and all(isinstance(text, str) for text in source):
         if not all(text.strip() for text in source):
             raise InputError("One of the prompts is empty: remove it.")
         source = pd.DataFrame({"clean": source})
-    return _read(source, ["clean"])  # type: ignore[arg-type]
+    return _read(source, ["clean"])
 
 
 def _read(source: Table, required: list[str]) -> pd.DataFrame:

@@ -6,7 +6,7 @@ either, one for each line. Named index levels count as columns.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -14,15 +14,17 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import offset_copy
 
 from circutils.components import is_component, parse
 from circutils.scores import Scores
 
-Data = pd.DataFrame | pd.Series | Mapping[str, pd.DataFrame | pd.Series]
+Data: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, pd.DataFrame | pd.Series]
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito
 CONTROL = "#7f7f7f"
 THEME: dict[Any, Any] = {
-    "axes.prop_cycle": mpl.cycler(color=COLOURS),
+    "axes.prop_cycle": plt.cycler(color=COLOURS),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlelocation": "left",
@@ -32,16 +34,15 @@ THEME: dict[Any, Any] = {
     "font.size": 9,
     "legend.frameon": False,
     "pdf.fonttype": 42,  # publishers refuse the default Type 3 fonts
-    "text.parse_math": False,  # a prompt's $ is a dollar sign
 }
 _MARKERS = "osD^vPX"
 
 
-def panels(n: int, title: str, *, height: float = 3.2, **options: Any) -> Any:
+def panels(n: int, title: str, *, height: float = 3.5, **options: Any) -> Any:
     """`n` axes side by side under one title."""
     with mpl.rc_context(THEME):
         figure, axes = plt.subplots(1, n, figsize=(max(7.5, 3.4 * n), height), squeeze=False, **options)
-        figure.suptitle(title, x=0.01, ha="left", fontsize=11)
+        figure.suptitle(_plain(title), x=0.01, ha="left", fontsize=11)
     return axes[0]
 
 
@@ -52,11 +53,27 @@ def _drawing(
     with mpl.rc_context(THEME):
         ax = ax or plt.subplots(figsize=size)[1]
         yield ax
-        ax.set_title(title, parse_math=False, wrap=True)
-        ax.set_xlabel(xlabel, parse_math=False)
-        ax.set_ylabel(ylabel, parse_math=False)
-        for label in ax.get_xticklabels() + ax.get_yticklabels():
-            label.set_parse_math(False)
+        ax.set_title(_plain(title), wrap=True)
+        ax.set(xlabel=_plain(xlabel), ylabel=_plain(ylabel))
+
+
+def _plain(text: object) -> str:
+    """Text that matplotlib will not read as a formula: a prompt's $ is a dollar sign."""
+    return str(text).replace("$", r"\$")
+
+
+def _legend(ax: Axes, entries: int) -> None:
+    """Under the axes, where it hides no data."""
+    below = offset_copy(ax.transAxes, ax.get_figure(root=True), y=-30, units="points")
+    ax.legend(
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        bbox_transform=below,
+        ncols=min(entries, 4 if len(ax.figure.axes) == 1 else 2),
+        fontsize=8,
+        columnspacing=1,
+        handletextpad=0.4,
+    )
 
 
 def _tidy(data: Data, hue: str | None) -> tuple[pd.DataFrame, str | None]:
@@ -75,7 +92,12 @@ def _series(table: pd.DataFrame, hue: str | None) -> Iterator[tuple[int, pd.Data
         yield (
             at,
             rows,
-            {"label": str(name), "color": colour, "marker": _MARKERS[at % len(_MARKERS)], "markersize": 4.5},
+            {
+                "label": _plain(name),
+                "color": colour,
+                "marker": _MARKERS[at % len(_MARKERS)],
+                "markersize": 4.5,
+            },
         )
 
 
@@ -88,11 +110,18 @@ def heatmap(
     limit: float | None = None,
 ) -> Axes:
     """Signed values on a scale centred on zero, blue for positive. Missing cells are grey."""
-    size = (min(12, 3.2 + 0.28 * table.shape[1]), min(10, 1.8 + 0.17 * table.shape[0]))
+    size = (min(12, 3.2 + 0.28 * table.shape[1]), min(10, 1.8 + 0.14 * table.shape[0]))
     limit = limit or float(np.nanmax(np.abs(table.to_numpy(float)))) or 1.0
     with _drawing(ax, size, title, str(table.columns.name or ""), str(table.index.name or "")) as ax:
         ax.set_facecolor("0.85")
-        sns.heatmap(table, ax=ax, cmap="RdBu", vmin=-limit, vmax=limit, cbar_kws={"label": label})
+        sns.heatmap(
+            table.rename(index=_plain, columns=_plain),
+            ax=ax,
+            cmap="RdBu",
+            vmin=-limit,
+            vmax=limit,
+            cbar_kws={"label": _plain(label)},
+        )
         ax.tick_params(length=0)
         ax.tick_params(axis="y", rotation=0)
     return ax
@@ -120,10 +149,10 @@ def intervals(
                 ax.hlines(heights, rows["low"], rows["high"], color=style["color"])
         if reference is not None:
             ax.axvline(reference, color="0.75", linewidth=0.8, zorder=0)
-        ax.set_yticks(range(len(labels)), [str(label)[:60] for label in labels])
+        ax.set_yticks(range(len(labels)), [_plain(str(label)[:60]) for label in labels])
         ax.set_ylim(max(len(labels), 1) - 0.5, -0.5)
         if hue and len(table):
-            ax.legend(fontsize=8)
+            _legend(ax, count)
     return ax
 
 
@@ -139,11 +168,10 @@ def curves(
     reference: float | None = None,
     joined: bool = True,
     log: bool = False,
-    legend: bool = True,
 ) -> Axes:
     """`value` against `x` with its interval as a band; with `joined=False`, as separate points."""
     table, hue = _tidy(data, hue)
-    with _drawing(ax, (6.5, 3.4), title, x if xlabel is None else xlabel, ylabel) as ax:
+    with _drawing(ax, (6.5, 3.7), title, x if xlabel is None else xlabel, ylabel) as ax:
         for _, unsorted, style in _series(table, hue):
             rows = unsorted.sort_values(x)
             ax.plot(rows[x], rows["value"], linestyle="-" if joined else "", **style)
@@ -159,10 +187,12 @@ def curves(
             ax.set_xscale("log")
             ax.xaxis.set_major_formatter("{x:,g}")
             ax.xaxis.set_minor_formatter("")
+        if pd.api.types.is_integer_dtype(table["value"]):
+            ax.yaxis.set_major_locator(MaxNLocator(integer=True))
         if 0 < table[x].nunique() <= 8:
             ax.set_xticks(sorted(table[x].unique()))
-        if hue and legend and len(table):
-            ax.legend(fontsize=8)
+        if hue and len(table):
+            _legend(ax, table[hue].nunique())
     return ax
 
 

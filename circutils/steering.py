@@ -22,7 +22,7 @@ from circutils.pairs import Prompts, read_prompts
 from circutils.positions import Positions, select
 from circutils.replay import finite, reading, record_run
 from circutils.scores import Scores
-from circutils.sweeps import Change, batches, sweep
+from circutils.sweeps import Change, batches, progress, sweep
 from circutils.tokens import Example, tokenize
 
 Vectors = Mapping[str, Tensor]
@@ -98,7 +98,7 @@ def generate(
     ids: dict[int, list[int]] = {}
     with reading(model):
         # Only keys and values are kept, so a batch holds several times the usual tokens.
-        for rows in batches(model, [n // 8 + 1 for n in lengths], batch_size):
+        for rows in progress(batches(model, [n // 8 + 1 for n in lengths], batch_size)):
             gain = torch.tensor([[float(runs[i][1])] for i in rows])
             edits = partial(Edits, members, values=values, keep=1.0, gain=gain)
             ids.update(
@@ -154,7 +154,7 @@ def steered(model: Model, vectors: Vectors, alpha: float = 1.0) -> Iterator[None
 
 
 def _alphas(alpha: Any) -> list[float]:
-    alphas = [alpha] if isinstance(alpha, Real) else list(dict.fromkeys(alpha))
+    alphas: list[Any] = [alpha] if isinstance(alpha, Real) else list(dict.fromkeys(alpha))
     if not alphas:
         raise InputError("No alpha was given: pass a number or a list of numbers.")
     return alphas

@@ -1,7 +1,8 @@
 """Run many interventions on many prompts: the loop under patching, ablation, scaling and steering."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from circutils.positions import Selection
 from circutils.replay import Recording, finite, reading, record_run, replay
 from circutils.tokens import Example, Ids
 
+T = TypeVar("T")
 _MOST_ROWS = 64
 _MOST_COLUMNS = 192  # of copies side by side: attention is computed across them, then masked
 _MOST_LOGITS = 1 << 24
@@ -39,15 +41,16 @@ class Change:
 
 def batches(
     model: Model, lengths: Sequence[int], batch_size: int | None, costs: Sequence[float] | None = None
-) -> Iterator[list[int]]:
-    """Row numbers in batches that fit the memory budget, with a progress bar if they take a while."""
+) -> list[list[int]]:
+    """Row numbers in batches that fit the memory budget."""
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size is {batch_size}: make it 1 or more.")
-    groups = group(lengths, costs or lengths, kernels.batch_tokens(model), batch_size or _MOST_ROWS)
-    with tqdm(total=len(lengths), unit="prompt", delay=3, leave=False) as progress:
-        for rows in groups:
-            yield rows
-            progress.update(len(rows))
+    return list(group(lengths, costs or lengths, kernels.batch_tokens(model), batch_size or _MOST_ROWS))
+
+
+def progress(steps: Iterable[T], unit: str = "batch") -> Iterable[T]:
+    """`steps`, with a progress bar if they take a while."""
+    return tqdm(steps, unit=unit, delay=3, leave=False)
 
 
 def sweep(
@@ -82,7 +85,7 @@ def sweep(
     ]
     before, after = np.empty(len(examples)), np.empty((len(distinct), len(places), len(examples)))
     with reading(model):
-        for rows in batches(model, lengths, batch_size, costs):
+        for rows in progress(batches(model, lengths, batch_size, costs)):
             batch, table = Batch([examples[i] for i in rows]), pairs.iloc[rows]
             tokens = batch.tokens([prompts[i] for i in rows])
             masks = [batch.mask(tokens, [place[i] for i in rows]) for place in places]
@@ -103,7 +106,7 @@ def sweep(
                     continue
                 edits = Edits(members, mask[:, -width:], values, change.keep, gains)
                 step = max(1, min(kernels.pass_tokens(model) // (len(rows) * width), _MOST_COLUMNS // width))
-                for copies in (slice(i, i + step) for i in range(0, len(distinct), step)):
+                for copies in progress([slice(i, i + step) for i in range(0, len(distinct), step)], "pass"):
                     residual = replay(model, run, edits[copies], batch.reads)
                     found = evaluate(metric, Readout(model, batch, table, residual, clean))
                     after[order[copies].numpy()[:, None], at, rows] = found.T

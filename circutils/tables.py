@@ -7,14 +7,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 from zipfile import BadZipFile
 
 import pandas as pd
 
 from circutils.errors import InputError, listing
 
-Table = str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
+Table: TypeAlias = str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 MAX_BYTES = 200_000_000
 MAX_ROWS = 1_000_000
 _HEADER_WITHIN = 50  # rows

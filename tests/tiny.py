@@ -56,7 +56,7 @@ _CONFIGS = {
 ARCHITECTURES = list(_CONFIGS)
 
 
-def module(name, vocabulary, seed=0):
+def module(name, vocabulary, seed=0, **changes):
     """Every weight is random, norms and biases too, so that none can be skipped unnoticed."""
     kind, options = _CONFIGS[name]
     config = kind(
@@ -65,7 +65,7 @@ def module(name, vocabulary, seed=0):
         bos_token_id=0,
         eos_token_id=0,
         pad_token_id=None,
-        **options,
+        **options | changes,
     )
     if name == "gemma3":
         vision = _SIZE | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}

@@ -1,5 +1,6 @@
 """Execute one notebook with papermill, in a kernel of the runner's own Python."""
 
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,8 +24,9 @@ def execute(notebook: Path, executed: Path, log: Path, parameters: Mapping[str, 
             def kernel_spec(self) -> KernelSpec:
                 return KernelSpec(argv=command, language="python", display_name="Python")
 
-            async def start_kernel(self, **options: Any) -> None:
-                await super().start_kernel(**options | {"stdout": file, "stderr": file})
+            async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+                quiet = os.environ | {"TQDM_DISABLE": "1"}  # nobody is watching the kernel's own bars
+                await super().start_kernel(**options | {"stdout": file, "stderr": file, "env": quiet})
 
         try:
             result = papermill.execute_notebook(

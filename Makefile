@@ -1,0 +1,31 @@
+# Each target builds .venv from the pinned versions first, if that is missing or out of date.
+PYTHON ?= python3
+BIN := .venv/bin
+ENV := .venv/.installed
+
+.PHONY: run test lab lint notebook env
+run: $(ENV)
+	$(BIN)/circutils run $(ARGS)
+
+test: $(ENV)
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lab: $(ENV)
+	$(BIN)/jupyter lab notebooks $(ARGS)
+
+lint: $(ENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Execute NOTEBOOK in place, the way it is committed.
+notebook: $(ENV)
+	TQDM_DISABLE=1 $(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False $(NOTEBOOK)
+
+env: $(ENV)
+
+$(ENV): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@

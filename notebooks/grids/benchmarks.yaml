@@ -1,0 +1,3 @@
+# Speed beside other tools. Run it on an otherwise idle machine.
+runs:
+  - notebook: patching

@@ -1,0 +1,6 @@
+# Small models and the starter data: only the models are downloaded.
+runs:
+  - notebook: syntax_circuits
+    vary:
+      model: [HuggingFaceTB/SmolLM2-135M, HuggingFaceTB/SmolLM2-135M-Instruct]
+      language: [Rust, "C#", PHP]

@@ -1,0 +1,43 @@
+"""The manual's examples run, on a tiny model in place of the one they name, and its links lead somewhere."""
+
+import re
+import runpy
+
+import matplotlib.pyplot as plt
+import pandas as pd
+import pytest
+import tiny
+
+import circutils as cu
+from circutils.files import BUNDLED
+
+PAGES = [BUNDLED / "README.md", *sorted(BUNDLED.glob("docs/*.md")), *BUNDLED.glob("[df]*/README.md")]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text(encoding="utf-8")], ids=lambda p: p.stem
+)
+def test_examples_run(page, tokenizer, tmp_path, monkeypatch):
+    module = tiny.module("gpt2", len(tokenizer), n_layer=12)
+    load = cu.load_model
+    monkeypatch.setattr(
+        cu,
+        "load_model",
+        lambda source: load(module, tokenizer=tokenizer) if isinstance(source, str) else load(source),
+        raising=False,
+    )
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame(tiny.pairs(8)).to_csv("pairs.csv")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    # This tokenizer spells most words out, so swap in words of one token each.
+    for word, stand_in in {"France": "cat", "Italy": "dog", "Spain": "red", "Japan": "blue"}.items():
+        code = code.replace(word, stand_in)
+    (tmp_path / "example.py").write_text(code, encoding="utf-8")
+    assert "model" in (names := runpy.run_path("example.py")) or "pairs" in names
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: f"{p.parent.name}/{p.stem}")
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
