@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
-.PHONY: run test lab lint notebook env
+.PHONY: run test lab lint notebook peer env
 run: $(ENV)
 	$(BIN)/circutils run $(ARGS)
 
@@ -21,6 +21,12 @@ lint: $(ENV)
 # Execute NOTEBOOK in place, the way it is committed.
 notebook: $(ENV)
 	TQDM_DISABLE=1 $(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False $(NOTEBOOK)
+
+# auto-circuit, for the edges benchmark. It needs older libraries than circutils does.
+peer:
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/python -m pip install torch==2.13.0 transformer-lens==2.18.0 "pyarrow<20" "datasets<4.1" blobfile plotly ordered-set word2number
+	.venv-peer/bin/python -m pip install --no-deps auto-circuit==1.0.1
 
 env: $(ENV)
 

@@ -10,6 +10,18 @@ _EXPORTS = {
     "bridge": ["hook_name", "to_bridge"],
     "claims": ["Claims"],
     "components": ["describe_components", "list_components"],
+    "edges.attribution": ["attribute_edges", "node_scores"],
+    "edges.circuits": ["Circuit", "read_circuit", "select_circuit"],
+    "edges.controls": ["control_circuits"],
+    "edges.evaluation": [
+        "curve_areas",
+        "evaluate_circuits",
+        "faithfulness",
+        "faithfulness_curve",
+        "knockout",
+    ],
+    "edges.learning": ["learn_circuit", "learn_edges"],
+    "edges.patching": ["patch_edges", "patch_paths"],
     "errors": ["InputError"],
     "metrics": ["token_mass", "top_token_in"],
     "models": ["Model", "load_model"],
@@ -17,13 +29,16 @@ _EXPORTS = {
     "patching": ["patch", "patch_positions"],
     "positions": ["Span"],
     "reports": ["Report", "read_runs"],
+    "saliency": ["direct_logits", "head_saliency"],
     "scores": ["Scores"],
+    "siblings": ["in_turn"],
     "steering": ["generate", "steer", "steered", "steering_vectors"],
+    "storage": ["load_scores"],
     "tables": ["read_table"],
-    "tokens": ["token_ids"],
+    "tokens": ["preflight", "token_ids"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
-_SUBMODULES = ["datasets", "plots", "stats"]
+_SUBMODULES = ["datasets", "plots", "similarity", "stats"]
 __all__ = sorted([*_MODULES, *_SUBMODULES])
 __version__ = "0.1.0"
 

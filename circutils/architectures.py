@@ -38,6 +38,7 @@ class Architecture:
     interleaved: bool = False  # a fused projection holds q, k, v head by head, not all q first
     rotary_by_layer_type: bool = False
     caps_attention: bool = False
+    gain_offset: float = 0.0  # a norm multiplies by its weight plus this
     parallel: Callable[[Any], bool] = lambda config: False  # the MLP reads the block's input
     window: Callable[[Any], int | None] = lambda attention: getattr(attention, "sliding_window", None)
 
@@ -46,6 +47,7 @@ _GEMMA = Architecture(
     attention_post_norm="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
     mlp_post_norm="post_feedforward_layernorm",
+    gain_offset=1.0,
 )
 
 ARCHITECTURES = {
@@ -74,8 +76,11 @@ ARCHITECTURES = {
 
 def architecture_of(config: Any) -> Architecture:
     """The table's row for a transformers config; for a multimodal model, that of its text tower."""
-    if getattr(config, "quantization_config", None):
-        raise InputError("Quantised weights are not supported: load the unquantised checkpoint instead.")
+    if quantised := getattr(config, "quantization_config", None):
+        method = dict(quantised).get("quant_method", "unknown method")
+        raise InputError(
+            f"Quantised weights ({getattr(method, 'value', method)}) are not supported: load the unquantised checkpoint."
+        )
     text_type = config.get_text_config().model_type
     if text_type not in ARCHITECTURES or config.model_type not in (text_type, "gemma3"):
         raise unsupported(config.model_type)

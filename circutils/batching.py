@@ -7,6 +7,7 @@ many answers are scored after it.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -55,29 +56,29 @@ class Batch:
 
     def __init__(self, examples: Sequence[Example]) -> None:
         self.examples = examples
-        self.candidates = [e.answers + e.distractors for e in examples]
+        every = [e.answers + e.distractors for e in examples]
         self.reads = max(read_columns(e) for e in examples)
-        shape = (len(examples), max(map(len, self.candidates)))
-        longest = max((len(ids) for row in self.candidates for ids in row), default=0)
+        shape = (len(examples), max(map(len, every)))
+        longest = max((len(ids) for row in every for ids in row), default=0)
         targets, sources, real = table = torch.zeros(3, *shape, longest, dtype=torch.long).numpy()
         sides = torch.zeros(shape, dtype=torch.long).numpy()
-        for row, candidates in enumerate(self.candidates):
-            column = 1
+        for row, candidates in enumerate(every):
+            stems = _stems(examples[row])
+            starts = dict(zip(stems, accumulate(map(len, stems), initial=1), strict=False))
             for at, ids in enumerate(candidates):
                 targets[row, at, : len(ids)], real[row, at, : len(ids)] = ids, 1
-                sources[row, at, 1 : len(ids)] = range(column, column + len(ids) - 1)
+                sources[row, at, 1 : len(ids)] = range(starts[ids[:-1]], starts[ids[:-1]] + len(ids) - 1)
                 sides[row, at] = 1 if at < len(examples[row].answers) else -1
-                column += len(ids) - 1
         self.targets, self.sources, self.real = torch.from_numpy(table)
         self.sides = torch.from_numpy(sides)
 
     def tokens(self, prompts: Sequence[Ids]) -> Tokens:
         """One prompt for each row, followed by that row's answers."""
         width, padding, rows = max(map(len, prompts)), [(0, 0, PADDING)], []
-        for prompt, candidates in zip(prompts, self.candidates, strict=True):
+        for prompt, example in zip(prompts, self.examples, strict=True):
             row = padding * (width - len(prompt)) + [(token, i, PROMPT) for i, token in enumerate(prompt)]
-            for branch, ids in enumerate(candidates, 1):
-                row += [(token, i, branch) for i, token in enumerate(ids[:-1], len(prompt))]
+            for branch, stem in enumerate(_stems(example), 1):
+                row += [(token, i, branch) for i, token in enumerate(stem, len(prompt))]
             rows.append(row + padding * (width + self.reads - 1 - len(row)))
         return Tokens(*torch.tensor(rows).permute(2, 0, 1))
 
@@ -99,7 +100,12 @@ class Batch:
 
 
 def read_columns(example: Example) -> int:
-    return 1 + sum(len(ids) - 1 for ids in example.answers + example.distractors)
+    return 1 + sum(map(len, _stems(example)))
+
+
+def _stems(example: Example) -> list[Ids]:
+    """The answers without their last tokens, which nothing reads. Answers with one stem share a branch."""
+    return list(dict.fromkeys(ids[:-1] for ids in example.answers + example.distractors))
 
 
 def group(

@@ -1,12 +1,15 @@
 """Find a checkpoint on the hub or on disk, and say which version of it is there."""
 
 import hashlib
+import json
 from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download
 
 from circutils.errors import InputError
 from circutils.files import digest
+
+ADAPTER = "adapter_config.json"
 
 
 def locate(name: str) -> tuple[str, str | None]:
@@ -15,7 +18,7 @@ def locate(name: str) -> tuple[str, str | None]:
     A hub id may end in `@revision`. Without a network, the cached revision is used.
     """
     folder = Path(name).expanduser()
-    if (folder / "config.json").is_file():
+    if (folder / "config.json").is_file() or (folder / ADAPTER).is_file():
         return str(folder), None
     repository, _, wanted = name.partition("@")
     try:
@@ -51,4 +54,19 @@ def revision(name: str) -> str:
     if commit:
         return commit
     files = sorted(path for path in Path(source).iterdir() if path.is_file() and path.name[0] != ".")
-    return hashlib.sha256(repr([(path.name, digest(path)) for path in files]).encode()).hexdigest()
+    parts = [(path.name, digest(path)) for path in files]
+    if base := adapter_base(source):
+        parts.append(("base", revision(base)))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def adapter_base(folder: str) -> str | None:
+    """The model that a LoRA folder adapts; None for any other checkpoint."""
+    if not Path(folder, ADAPTER).is_file():
+        return None
+    adapter = json.loads(Path(folder, ADAPTER).read_bytes())
+    if adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path"):
+        raise InputError(
+            f"{folder!r} is not a LoRA adapter that names its base model: merge it and save the result."
+        )
+    return adapter["base_model_name_or_path"]

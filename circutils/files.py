@@ -1,6 +1,7 @@
 """Where the notebooks, starter data and cache live, and digests of files."""
 
 import hashlib
+from os import PathLike
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -21,6 +22,17 @@ def home() -> Path:
 
 def cache() -> Path:
     return user_cache_path("circutils", ensure_exists=True)
+
+
+def write_whole(path: str | PathLike[str], content: bytes) -> None:
+    """Write a file so that a failure leaves what was there before."""
+    target = Path(path).expanduser()
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def digest(path: Path) -> str:

@@ -61,16 +61,23 @@ def embed(model: Model, tokens: Tokens) -> Tensor:
     return x + by_position(tokens.positions.to(device_of(by_position))).to(x.device)
 
 
-def attend(block: Block, x: Tensor, frame: Frame, past: KeysValues | None) -> tuple[Tensor, KeysValues]:
-    """Each head's output z, [rows, columns, heads, head width], and the keys and values that it read."""
+def project(block: Block, x: Tensor) -> list[Tensor]:
+    """Queries, keys and values, each [rows, columns, heads, head width], before any norm or rotation."""
     normed = block.attention_norm(x)
-    q, k, v = block.split_qkv([linear(projection, normed) for projection in block.qkv])
+    return block.split_qkv([linear(projection, normed) for projection in block.qkv])
+
+
+def attend(
+    block: Block, qkv: list[Tensor], frame: Frame, past: KeysValues | None
+) -> tuple[Tensor, KeysValues]:
+    """Each head's output z, [rows, columns, heads, head width], and the keys and values that it read."""
+    q, k, v = qkv
     if block.q_norm is not None:
         q, k = block.q_norm(q), block.k_norm(k)
     q, k = frame.rotate(block, q), frame.rotate(block, k)
     if past is not None:
         k, v = torch.cat([past[0], k], dim=1), torch.cat([past[1], v], dim=1)
-    return _attention(block, q, k, v, frame.mask(block, x)), (k, v)
+    return _attention(block, q, k, v, frame.mask(block, q)), (k, v)
 
 
 def _attention(block: Block, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
@@ -86,16 +93,24 @@ def _attention(block: Block, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> T
 
 def feed_forward(block: Block, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
     """The residual stream with the heads' outputs added, and what the MLP will add to it."""
+    middle = x + write_heads(block, z)
+    return middle, run_mlp(block, x if block.parallel else middle)
+
+
+def write_heads(block: Block, z: Tensor) -> Tensor:
     written = linear(block.out, z.flatten(-2))
-    middle = x + (written if block.attention_post_norm is None else block.attention_post_norm(written))
-    normed = block.mlp_norm(x if block.parallel else middle)
+    return written if block.attention_post_norm is None else block.attention_post_norm(written)
+
+
+def run_mlp(block: Block, x: Tensor) -> Tensor:
+    normed = block.mlp_norm(x)
     if not is_plain(block.mlp):
         out = block.mlp(normed)
     elif block.gate is None:
         out = linear(block.down, linear(block.up, normed, block.activation))
     else:
         out = linear(block.down, linear(block.gate, normed, block.activation) * linear(block.up, normed))
-    return middle, out if block.mlp_post_norm is None else block.mlp_post_norm(out)
+    return out if block.mlp_post_norm is None else block.mlp_post_norm(out)
 
 
 def unembed(model: Model, x: Tensor, ids: Tensor | None = None) -> Tensor:

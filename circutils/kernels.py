@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 RECORDING_BYTES = 1 << 30
 _ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
 _TANH_GELU = ("NewGELUActivation", "FastGELUActivation", "GELUTanh")
+_FUSED: dict[str, Any] = dict.fromkeys(_TANH_GELU, ("gelu", [], "tanh")) | {
+    "SiLUActivation": ("swish", [], "")
+}
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -28,7 +31,10 @@ def weights(module: Any) -> tuple[Tensor, Tensor | None] | None:
     """A plain linear module's weight, as [out, in], and bias. None for one that has to be called."""
     if not is_plain(module) or type(module).__name__ not in ("Linear", "Conv1D") or module._modules:
         return None
-    return module.weight if isinstance(module, nn.Linear) else module.weight.T, module.bias
+    weight = module.weight.detach()
+    return weight if isinstance(
+        module, nn.Linear
+    ) else weight.T, None if module.bias is None else module.bias.detach()
 
 
 def lay_out(module: nn.Module) -> None:
@@ -47,19 +53,42 @@ def lay_out(module: nn.Module) -> None:
 
 
 def linear(module: nn.Module, x: Tensor, activation: nn.Module | None = None) -> Tensor:
-    """`activation(module(x))`, by the fastest route that gives the same numbers."""
-    kind = type(activation).__name__ if activation is not None and is_plain(activation) else None
-    fast = _ONEDNN and torch.backends.mkldnn.enabled and x.is_cpu and x.dtype == torch.float32
-    if fast and (parameters := weights(module)):
-        if kind in (*_TANH_GELU, "SiLUActivation"):
-            fused: Any = ("gelu", [], "tanh") if kind in _TANH_GELU else ("swish", [], "")
-            return torch.ops.mkldnn._linear_pointwise(x, *parameters, *fused)
-        y = torch.ops.mkldnn._linear_pointwise(x, *parameters, "none", [], "")
-    else:
+    """`activation(module(x))`, by the fastest route that gives the same numbers. Weights get no gradient."""
+    kind = type(activation).__name__ if activation is not None and is_plain(activation) else ""
+    if not (parameters := weights(module)):
         y = module(x.contiguous())
+    elif x.requires_grad:
+        y = _Product.apply(x, *parameters)
+    elif kind in _FUSED and _uses_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(x, *parameters, *_FUSED[kind])
+    else:
+        y = _product(x, *parameters)
     if kind in _TANH_GELU:
         return F.gelu(y, approximate="tanh")
     return y if activation is None else activation(y)
+
+
+def _uses_onednn(x: Tensor) -> bool:
+    return _ONEDNN and bool(torch.backends.mkldnn.enabled) and x.is_cpu and x.dtype == torch.float32
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if _uses_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+class _Product(torch.autograd.Function):
+    """A product that is differentiated in its input alone, so that no activation is kept for it."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _product(gradient, context.weight.T, None), None, None
 
 
 def pass_tokens(model: "Model") -> int:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from circutils.batching import Batch
@@ -48,7 +49,7 @@ class Readout:
         ids, targets = batch.targets.unique(return_inverse=True)
         table, first = self.unembed(ids=ids), 0 if normalised else 1
         if first < batch.reads:
-            table[:, :, first:] -= self.unembed(slice(first, None)).logsumexp(-1, keepdim=True)
+            table = table - F.pad(self.unembed(slice(first, None)).logsumexp(-1), (first, 0))[..., None]
         tokens = table[rows, :, batch.sources, targets]  # [rows, candidates, tokens, copies]
         whole, sides = (tokens * batch.real[..., None].to(tokens)).sum(2), batch.sides[..., None].to(tokens)
         answer, distractor = (whole.masked_fill(sides != side, -torch.inf).logsumexp(1) for side in (1, -1))
@@ -79,7 +80,7 @@ def _probability_difference(readout: Readout) -> Tensor:
 
 def _negative_kl(readout: Readout) -> Tensor:
     """Summed over the prompt's last token and any answer tokens after it."""
-    clean, batch = (readout.clean or readout).log_probabilities, readout.batch
+    clean, batch = (readout.clean or readout).log_probabilities.detach(), readout.batch
     divergence = (clean.exp() * (readout.log_probabilities - clean)).sum(-1)
     used = torch.arange(batch.reads) <= (
         batch.sources.flatten(1).amax(1, keepdim=True) if batch.reads > 1 else 0

@@ -89,6 +89,10 @@ def load_model(
         return Model(source.module, tokenizer or source.tokenizer, source.name, bos, chat)
     if type(source).__module__.startswith("transformer_lens"):
         source, tokenizer = from_bridge(source, tokenizer)
+    if type(source).__module__.startswith("peft"):
+        if source.active_peft_config.is_prompt_learning:
+            raise InputError("Prompt-tuning adapters are not supported: use a LoRA adapter or a whole model.")
+        source = source.get_base_model()  # the adapters are inside its projections
     if not isinstance(source, transformers.PreTrainedModel):
         raise InputError(f"Cannot load a {type(source).__name__}: give a hub id, a folder or a model.")
     if tokenizer is None:
@@ -104,6 +108,8 @@ def _from_checkpoint(name: str, tokenizer: Any, device: Any, dtype: Any, device_
     if device in (None, "auto"):
         device = "cuda" if torch.cuda.is_available() else "cpu"
     source, commit = checkpoints.locate(name)
+    if base := checkpoints.adapter_base(source):
+        return _from_adapter(source, base, tokenizer, None if device_map else device, dtype, device_map)
     where = {"revision": commit, "trust_remote_code": False}
     stored = Path(transformers.utils.cached_file(source, "config.json", revision=commit))
     model_type = json.loads(stored.read_bytes()).get("model_type")
@@ -135,3 +141,16 @@ def _from_checkpoint(name: str, tokenizer: Any, device: Any, dtype: Any, device_
         raise InputError(f"{name!r} lacks weights such as {missing}: give a whole language model.")
     kernels.lay_out(module)
     return module, tokenizer
+
+
+def _from_adapter(
+    folder: str, base: str, tokenizer: Any, device: Any, dtype: Any, device_map: Any
+) -> tuple[Any, Any]:
+    from peft import PeftModel  # slow to import
+
+    if not Path(folder, "adapter_model.safetensors").is_file():
+        raise InputError(f"{folder!r} has no adapter_model.safetensors: save the adapter in that format.")
+    if tokenizer is None and Path(folder, "tokenizer_config.json").is_file():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    module, tokenizer = _from_checkpoint(base, tokenizer, device, dtype, device_map)
+    return PeftModel.from_pretrained(module, folder).merge_and_unload().eval(), tokenizer

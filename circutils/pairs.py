@@ -1,12 +1,14 @@
 """Prompt pairs: a DataFrame with `clean`, `corrupt`, `answer`, `distractor` and `group`."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import coo_array, csgraph
 
 from circutils.errors import InputError, listing
 from circutils.tables import Table, read_table
@@ -40,11 +42,32 @@ def _read(source: Table, required: list[str]) -> pd.DataFrame:
     for name in required:
         if len(empty := table.index[table[name].isna()]):
             raise InputError(f"The {name!r} prompt is empty in rows {listing(empty)} (from 0): fill it in.")
-    readers = {"clean": _text, "corrupt": _text, "group": _text, "answer": _answer, "distractor": _answer}
+    readers = {"clean": _prompt, "corrupt": _prompt, "group": _text, "answer": _answer, "distractor": _answer}
     for name in table.columns.intersection(list(readers)):
         cells = [None if cell is None else readers[name](cell) for cell in table[name]]
         table[name] = pd.Series(cells, index=table.index, dtype=object)
     return table
+
+
+def _prompt(cell: Any) -> str:
+    """Chat messages are kept as their JSON, which is also how a cell of a file gives them."""
+    if isinstance(cell, list | tuple | np.ndarray) and as_messages(
+        text := json.dumps(list(cell), ensure_ascii=False, default=str)
+    ):
+        return text
+    return _text(cell)
+
+
+def as_messages(prompt: str) -> list[dict[str, str]] | None:
+    """The chat messages that a prompt spells out, if it does."""
+    if re.match(r"\s*\[\s*\{", prompt):
+        with suppress(json.JSONDecodeError):
+            messages = json.loads(prompt)
+            if all(
+                isinstance(m, dict) and isinstance(m.get("content"), str) and "role" in m for m in messages
+            ):
+                return messages
+    return None
 
 
 def _text(cell: Any) -> str:
@@ -53,26 +76,43 @@ def _text(cell: Any) -> str:
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
 
 
-def _answer(cell: Any) -> str | tuple[str, ...] | None:
+def alternatives(cell: Any) -> list[str]:
+    """The texts in a cell that holds one, a list of them, or such a list in JSON."""
     if isinstance(cell, str) and cell.startswith('["'):
         with suppress(json.JSONDecodeError):
             cell = json.loads(cell, parse_int=str, parse_float=str)
-    if isinstance(cell, list | tuple | set | frozenset | np.ndarray):
-        return tuple(sorted({_text(item) for item in cell} - {""})) or None
-    return _text(cell)
+    items = cell if isinstance(cell, list | tuple | set | frozenset | np.ndarray) else [cell]
+    return [text for text in map(_text, items) if text]
 
 
-def split_pairs(pairs: Table, *, fraction: float = 0.5, seed: int = 0) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _answer(cell: Any) -> str | tuple[str, ...] | None:
+    texts = alternatives(cell)
+    return (
+        texts[0]
+        if pd.api.types.is_scalar(cell) and texts == [_text(cell)]
+        else tuple(sorted(set(texts))) or None
+    )
+
+
+def split_pairs(
+    pairs: Table, *, fraction: float = 0.5, by_group: bool = False, seed: int = 0
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A random split into pairs to select on (`fraction` of them) and pairs to report on.
 
-    Copies of a pair, and a pair and its mirror image, stay on one side.
+    Copies of a pair, and a pair and its mirror image, stay on one side. With `by_group`, so does each group.
     """
     table = read_pairs(pairs)
     units, distinct = pd.factorize(pd.Series(map(frozenset, zip(table.clean, table.corrupt, strict=True))))
+    if by_group:
+        if "group" not in table or table.group.isna().any():
+            raise InputError("Splitting by group needs a `group` in every row: add one.")
+        groups = pd.factorize(table.group)[0] + len(distinct)
+        links = coo_array((np.ones(len(table)), (units, groups)), shape=(groups.max() + 1,) * 2)
+        units, distinct = pd.factorize(csgraph.connected_components(links, directed=False)[1][units])
     count = round(fraction * len(distinct))
     if not 0 < count < len(distinct):
         raise InputError(
-            f"A {fraction:.0%} split of {len(distinct)} distinct pairs leaves a side empty: add pairs."
+            f"A {fraction:.0%} split of {len(distinct)} distinct pairs or groups leaves a side empty: add pairs."
         )
     first = np.random.default_rng(seed).permutation(len(distinct))[units] < count
     return table[first], table[~first]

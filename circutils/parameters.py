@@ -52,7 +52,11 @@ def _convert(name: str, value: Any, default: Any) -> Any:
     kind: Any = type(default)
     try:
         if kind is list:
-            value = yaml.safe_load(f"[{value.strip().strip('[]')}]") if isinstance(value, str) else value
+            value = (
+                yaml.load(f"[{value.strip().strip('[]')}]", yaml.BaseLoader)
+                if isinstance(value, str)
+                else value
+            )
             value = value if isinstance(value, list | tuple) else [value]
             item: Any = float if float in map(type, default) else type(default[0]) if default else Any
             kind = list[item]

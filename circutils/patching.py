@@ -12,7 +12,7 @@ from circutils.errors import unknown
 from circutils.metrics import Metric, MetricLike, as_metric
 from circutils.models import Model
 from circutils.pairs import read_pairs
-from circutils.positions import Positions, Selection, aligned, misaligned, select
+from circutils.positions import Positions, Selection, aligned, dropped_rows, select
 from circutils.scores import Scores
 from circutils.sweeps import Change, sweep
 from circutils.tables import Table
@@ -90,16 +90,12 @@ def _swap(
 ) -> Scores:
     if direction not in ("denoise", "noise"):
         raise unknown("direction", direction, ("denoise", "noise"))
-    if unequal not in ("refuse", "drop"):
-        raise unknown("value of unequal", unequal, ("refuse", "drop"))
     sets = component_sets(model, components)
     fits = [
         all(aligned(place[i], len(e.clean), len(e.corrupt)) for place in places.values())
         for i, e in enumerate(examples)
     ]
-    dropped = [e.row for e, ok in zip(examples, fits, strict=True) if not ok]
-    if dropped and (unequal == "refuse" or not any(fits)):
-        raise misaligned(dropped)
+    dropped = dropped_rows(examples, fits, unequal)
     table, examples = table[fits], list(compress(examples, fits))
     selections = [list(compress(place, fits)) for place in places.values()]
 

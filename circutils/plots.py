@@ -4,7 +4,7 @@ Data is a table with a column `value`, and optionally `low` and `high`; a Series
 either, one for each line. Named index levels count as columns.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -16,6 +16,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
+from scipy.cluster import hierarchy
 
 from circutils.components import is_component, parse
 from circutils.scores import Scores
@@ -47,7 +48,7 @@ def panels(n: int, title: str, *, height: float = 3.5, **options: Any) -> Any:
 
 
 @contextmanager
-def _drawing(
+def drawing(
     ax: Axes | None, size: tuple[float, float], title: str, xlabel: str, ylabel: str
 ) -> Iterator[Axes]:
     with mpl.rc_context(THEME):
@@ -62,9 +63,9 @@ def _plain(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def _legend(ax: Axes, entries: int) -> None:
+def legend_below(ax: Axes, entries: int, gap: float = 30) -> None:
     """Under the axes, where it hides no data."""
-    below = offset_copy(ax.transAxes, ax.get_figure(root=True), y=-30, units="points")
+    below = offset_copy(ax.transAxes, ax.get_figure(root=True), y=-gap, units="points")
     ax.legend(
         loc="upper center",
         bbox_to_anchor=(0.5, 0),
@@ -108,20 +109,18 @@ def heatmap(
     title: str = "",
     label: str = "",
     limit: float | None = None,
+    **options: Any,
 ) -> Axes:
-    """Signed values on a scale centred on zero, blue for positive. Missing cells are grey."""
+    """Signed values on a scale centred on zero, blue for positive. Missing cells are grey.
+
+    `options` go to seaborn's heatmap, as in `annot=True`, or `vmin=0, cmap="Blues"` for values without a sign.
+    """
     size = (min(12, 3.2 + 0.28 * table.shape[1]), min(10, 1.8 + 0.14 * table.shape[0]))
     limit = limit or float(np.nanmax(np.abs(table.to_numpy(float)))) or 1.0
-    with _drawing(ax, size, title, str(table.columns.name or ""), str(table.index.name or "")) as ax:
+    with drawing(ax, size, title, str(table.columns.name or ""), str(table.index.name or "")) as ax:
         ax.set_facecolor("0.85")
-        sns.heatmap(
-            table.rename(index=_plain, columns=_plain),
-            ax=ax,
-            cmap="RdBu",
-            vmin=-limit,
-            vmax=limit,
-            cbar_kws={"label": _plain(label)},
-        )
+        scale = {"cmap": "RdBu", "vmin": -limit, "vmax": limit, "cbar_kws": {"label": _plain(label)}}
+        sns.heatmap(table.rename(index=_plain, columns=_plain), ax=ax, **scale | options)
         ax.tick_params(length=0)
         ax.tick_params(axis="y", rotation=0)
     return ax
@@ -141,7 +140,7 @@ def intervals(
     table, hue = _tidy(data, hue)
     labels = {label: at for at, label in enumerate(table[y].unique())}
     count = table[hue].nunique() if hue else 1
-    with _drawing(ax, (6.5, min(14, 1.3 + len(labels) * (0.16 + 0.08 * count))), title, xlabel, "") as ax:
+    with drawing(ax, (6.5, min(14, 1.3 + len(labels) * (0.16 + 0.08 * count))), title, xlabel, "") as ax:
         for at, rows, style in _series(table, hue):
             heights = rows[y].map(labels).to_numpy(float) + 0.6 * (at - (count - 1) / 2) / count
             ax.plot(rows["value"], heights, linestyle="", **style)
@@ -152,7 +151,7 @@ def intervals(
         ax.set_yticks(range(len(labels)), [_plain(str(label)[:60]) for label in labels])
         ax.set_ylim(max(len(labels), 1) - 0.5, -0.5)
         if hue and len(table):
-            _legend(ax, count)
+            legend_below(ax, count)
     return ax
 
 
@@ -171,7 +170,7 @@ def curves(
 ) -> Axes:
     """`value` against `x` with its interval as a band; with `joined=False`, as separate points."""
     table, hue = _tidy(data, hue)
-    with _drawing(ax, (6.5, 3.7), title, x if xlabel is None else xlabel, ylabel) as ax:
+    with drawing(ax, (6.5, 3.7), title, x if xlabel is None else xlabel, ylabel) as ax:
         for _, unsorted, style in _series(table, hue):
             rows = unsorted.sort_values(x)
             ax.plot(rows[x], rows["value"], linestyle="-" if joined else "", **style)
@@ -192,7 +191,29 @@ def curves(
         if 0 < table[x].nunique() <= 8:
             ax.set_xticks(sorted(table[x].unique()))
         if hue and len(table):
-            _legend(ax, table[hue].nunique())
+            legend_below(ax, table[hue].nunique())
+    return ax
+
+
+def dendrogram(tree: np.ndarray, labels: Iterable[Any], ax: Axes | None = None, *, title: str = "") -> Axes:
+    """A `similarity.family_tree`, on an axis of the similarity α at which branches join."""
+    with drawing(ax, (6.5, 4.5), title, "similarity α", "") as ax:
+        names, style = [_plain(label) for label in labels], {"link_color_func": lambda _: COLOURS[0]}
+        hierarchy.dendrogram(tree, ax=ax, labels=names, orientation="left", leaf_font_size=8, **style)
+        ax.xaxis.set_major_formatter(lambda distance, _: f"{1 - distance:.2g}")
+        ax.spines.left.set_visible(False)
+    return ax
+
+
+def points(places: np.ndarray, kinds: pd.Series, ax: Axes | None = None, *, title: str = "") -> Axes:
+    """Places [n, 2] on axes without units, each with its label in `kinds` and a marker for its kind."""
+    with drawing(ax, (5, 4), title, "", "") as ax:
+        for _, rows, style in _series(pd.DataFrame(places, kinds.index).assign(kind=kinds), "kind"):
+            ax.plot(rows[0], rows[1], linestyle="", **style)
+        for label, place in zip(kinds.index, places, strict=True):
+            ax.annotate(_plain(label), place, (0, 4), textcoords="offset points", ha="center", fontsize=7)
+        ax.set(xticks=[], yticks=[])
+        ax.margins(0.18)
     return ax
 
 
@@ -211,4 +232,10 @@ def plot_scores(scores: Scores, ax: Axes | None, title: str) -> Axes:
             return heatmap(grid, ax, title=title, label=unit)
     if len(scores) > 50:
         scores, title = scores.top(50), f"{title} (the 50 largest of {len(scores):,})"
-    return intervals(scores.to_frame(), "component", ax, title=title, xlabel=f"{unit} (95% interval)")
+    return intervals(
+        scores.to_frame().rename_axis("component"),
+        "component",
+        ax,
+        title=title,
+        xlabel=f"{unit} (95% interval)",
+    )

@@ -12,7 +12,8 @@ from circutils.errors import InputError, listing, unknown
 from circutils.models import Model
 from circutils.tokens import Example
 
-Positions = Any  # "all", "last", indices, or for each row indices, a mask, a text or a Span
+_NAMED = ("all", "last", "unchanged")  # the last: where a pair's two prompts have the same token
+Positions = Any  # one of those, indices, or for each row indices, a mask, a text or a Span
 # Indices into one prompt, negative from its end; or a slice, for every token from one on, the answers' too.
 Selection = tuple[int, ...] | slice
 
@@ -28,8 +29,10 @@ class Span:
 def select(model: Model, examples: list[Example], positions: Positions) -> list[Selection]:
     """One selection for each example."""
     if isinstance(positions, str):
-        if positions not in ("all", "last"):
-            raise unknown("positions", positions, ("all", "last"))
+        if positions not in _NAMED:
+            raise unknown("positions", positions, _NAMED)
+        if positions == "unchanged":
+            return [tuple(i for i, a in enumerate(e.clean) if e.corrupt[i : i + 1] == (a,)) for e in examples]
         return [slice(0, None) if positions == "all" else (-1,)] * len(examples)
     if isinstance(positions, pd.Series):
         if not {e.row for e in examples} <= set(positions.index):
@@ -97,8 +100,14 @@ def aligned(selection: Selection, a: int, b: int) -> bool:
     return a == b or (isinstance(selection, tuple) and all(-min(a, b) <= i < 0 for i in selection))
 
 
-def misaligned(rows: list[Any]) -> InputError:
-    return InputError(
-        f"The clean and corrupt prompts differ in token length in rows {listing(rows)}: "
-        "even them out, use positions='last', or pass unequal='drop'."
-    )
+def dropped_rows(examples: list[Example], fits: list[bool], unequal: str) -> list[Any]:
+    """The rows that do not fit, if `unequal` allows leaving them out and some remain."""
+    if unequal not in ("refuse", "drop"):
+        raise unknown("value of unequal", unequal, ("refuse", "drop"))
+    rows = [e.row for e, ok in zip(examples, fits, strict=True) if not ok]
+    if rows and (unequal == "refuse" or not any(fits)):
+        raise InputError(
+            f"The clean and corrupt prompts differ in token length in rows {listing(rows)}: "
+            "even them out (`preflight` shows their tokens), or pass unequal='drop'."
+        )
+    return rows

@@ -16,13 +16,15 @@ import torch
 from torch import Tensor
 
 from circutils.architectures import device_of
-from circutils.batching import Batch, Tokens
+from circutils.batching import PADDING, PROMPT, Batch, Tokens
 from circutils.edits import Activations, Edits, first_layers, membership
 from circutils.errors import InputError
-from circutils.forward import Frame, KeysValues, attend, embed, feed_forward, unembed
+from circutils.forward import Frame, KeysValues, attend, embed, feed_forward, project, unembed
 from circutils.kernels import is_plain
 from circutils.models import Model
 from circutils.tokens import Example
+
+_WORTH_A_PASS = 96  # tokens saved
 
 
 @dataclass
@@ -44,9 +46,10 @@ def record_run(
 ) -> Recording:
     """Run `tokens`, keeping the activations of the last `keep` columns.
 
-    Leading columns that are the same in the recording `like` are not computed again.
+    Leading columns that are the same in the recording `like` are not computed again. Without one, an opening
+    that all rows have in common, such as a system prompt, is computed for one of them.
     """
-    shared = 0
+    shared, like = 0, like or _common_opening(model, tokens[: tokens.width - keep])
     if like is not None:
         most = min(tokens.width - keep, like.tokens.width)
         shared = int((tokens[:most].stack() == like.tokens[:most].stack()).all(0).all(0).cumprod(0).sum())
@@ -55,7 +58,7 @@ def record_run(
     for layer, block in enumerate(model.blocks()):
         x = x.to(block.device)
         run.residuals.append(x[:, -keep:].clone())
-        z, keys_values = attend(block, x, frame, like.past(layer, shared) if like else None)
+        z, keys_values = attend(block, project(block, x), frame, like.past(layer, shared) if like else None)
         if layer == model.n_layers - 1:
             x, z = x[:, -keep:], z[:, -keep:]
         x, mlp = feed_forward(block, x, edits.heads(z, layer, z.shape[1]) if edits else z)
@@ -65,6 +68,20 @@ def record_run(
         run.activations.mlps.append(mlp[:, -keep:, None].clone())
     run.residuals.append(x)
     return run
+
+
+def _common_opening(model: Model, tokens: Tokens) -> Recording | None:
+    """Keys and values of the leading columns in which every row has padding or the longest row's text."""
+    longest = tokens.ids[int((tokens.branches != PADDING).sum(1).argmax())]
+    agrees = (tokens.ids == longest[tokens.positions]) | (tokens.branches == PADDING)
+    opening = tokens[: int(agrees.all(0).cumprod(0).sum())]
+    if opening.ids.numel() - opening.width < _WORTH_A_PASS:
+        return None
+    ids = longest[None, : opening.width]
+    alone = record_run(model, Tokens(ids, torch.arange(opening.width)[None], torch.full_like(ids, PROMPT)), 1)
+    return Recording(
+        opening, [(k[0, opening.positions], v[0, opening.positions]) for k, v in alone.keys_values]
+    )
 
 
 def replay(model: Model, run: Recording, edits: Edits, reads: int) -> Tensor:
@@ -81,7 +98,7 @@ def replay(model: Model, run: Recording, edits: Edits, reads: int) -> Tensor:
         heads = [run.activations.heads[layer][:, -columns:]] * starts.count(layer)
         if x is not None:
             streams.insert(0, x.to(block.device))
-            heads.insert(0, attend(block, streams[0], frame, run.past(layer, shared))[0])
+            heads.insert(0, attend(block, project(block, streams[0]), frame, run.past(layer, shared))[0])
         x, z = (
             (streams[0], heads[0])
             if x is not None and len(heads) == 1

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from html import escape
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from circutils.stats import estimates
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from circutils.edges.graph import Graph
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Scores:
@@ -23,13 +26,15 @@ class Scores:
     `scores.top(10)` can be passed wherever components are expected.
     """
 
-    edited: pd.DataFrame  # the metric after each edit: labels by pairs
-    baseline: pd.Series  # the metric of each pair's run before any edit
-    sign: int  # score = sign · (edited − baseline)
+    per_pair: pd.DataFrame  # the scores before averaging: labels by pairs, or by groups of pairs
     method: str
     metric: str
     model: str
     dropped: tuple[Any, ...] = ()  # rows left out because their prompts do not line up
+    baseline: pd.Series | None = None  # of an intervention: each pair's metric before the edit
+    sign: int = 1  # of an intervention: score = sign · (edited − baseline)
+    counts: pd.Series | None = None  # where the columns are groups: the pairs in each
+    graph: "Graph | None" = None  # where the labels are edges: the graph that they belong to
 
     @classmethod
     def from_runs(
@@ -46,20 +51,43 @@ class Scores:
     ) -> "Scores":
         index = pd.Index(labels) if isinstance(labels, list) else labels
         index = index.rename("component") if index.nlevels == 1 else index
-        edited = pd.DataFrame(after.reshape(len(index), len(rows)), index=index, columns=rows)
-        return cls(edited, pd.Series(before, index=rows), sign, method, metric, model, tuple(dropped))
+        changes = sign * (after.reshape(len(index), len(rows)) - before) + 0.0  # turns −0.0 into 0.0
+        return cls(
+            pd.DataFrame(changes, index, rows),
+            method,
+            metric,
+            model,
+            tuple(dropped),
+            pd.Series(before, rows),
+            sign,
+        )
 
     @property
-    def per_pair(self) -> pd.DataFrame:
-        """The scores before averaging: labels by pairs."""
-        return self.sign * (self.edited - self.baseline) + 0.0  # adding 0.0 turns −0.0 into 0.0
+    def edited(self) -> pd.DataFrame:
+        """The metric after each edit: labels by pairs."""
+        if self.baseline is None:
+            raise InputError(f"{self.method} edits no run: read its scores with to_series().")
+        return self.sign * self.per_pair + self.baseline
 
     def to_series(self) -> pd.Series:
-        return self.per_pair.mean(axis=1).rename("score")
+        if self.counts is None:
+            return self.per_pair.mean(axis=1).rename("score")
+        return (self.per_pair @ (self.counts / self.counts.sum())).rename("score")
 
     def to_frame(self) -> pd.DataFrame:
-        """Each score as `value`, with the `low` and `high` of its 95% bootstrap interval over pairs."""
-        return estimates(self.per_pair.T)
+        """Each score as `value`, with the `low` and `high` of its 95% bootstrap interval over pairs.
+
+        Scores that were not kept for each pair have no interval.
+        """
+        if self.counts is None:
+            return estimates(self.per_pair.T)
+        return self.to_series().to_frame("value").assign(low=np.nan, high=np.nan)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a safetensors file that `circutils.load_scores` reads."""
+        from circutils.storage import save_scores  # which builds on this class
+
+        save_scores(self, path)
 
     def top(self, n: int = 10, by: str = "magnitude") -> "Scores":
         """The `n` largest scores by `"magnitude"` or signed `"value"`. Ties keep their order."""
@@ -69,7 +97,7 @@ class Scores:
             raise InputError(f"Cannot take the top {n}: ask for 0 or more.")
         scores = self.to_series().to_numpy()
         order = np.argsort(-(np.abs(scores) if by == "magnitude" else scores), kind="stable")
-        return replace(self, edited=self.edited.iloc[order[:n]])
+        return replace(self, per_pair=self.per_pair.iloc[order[:n]])
 
     def plot(self, ax: "Axes | None" = None, *, title: str | None = None) -> "Axes":
         """A heatmap for whole layers or two-level labels; otherwise bars with intervals."""
@@ -81,18 +109,19 @@ class Scores:
         return self.to_series().loc[label]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.edited.index)
+        return iter(self.per_pair.index)
 
     def __len__(self) -> int:
-        return len(self.edited)
+        return len(self.per_pair)
 
     def _caption(self) -> str:
         dropped = f" ({len(self.dropped)} of unequal length dropped)" if self.dropped else ""
+        pairs = self.per_pair.shape[1] if self.counts is None else self.counts.sum()
         shown = f" The 10 largest of {len(self):,}." if len(self) > 10 else ""
-        return f"{self.method} on {self.model}: {self.metric}, mean of {len(self.baseline):,} pairs{dropped}.{shown}"
+        return f"{self.method} on {self.model}: {self.metric}, mean of {pairs:,} pairs{dropped}.{shown}"
 
     def _shown(self) -> pd.DataFrame:
-        return (self.top(10) if len(self) > 10 else self).to_frame()
+        return (self.top(10) if len(self) > 10 else self).to_frame().dropna(axis=1, how="all")
 
     def __repr__(self) -> str:
         return f"{self._caption()}\n{self._shown().to_string(float_format='{:.3g}'.format)}"

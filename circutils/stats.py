@@ -58,6 +58,27 @@ def proportion(successes: ArrayLike, confidence: float = 0.95) -> Estimate:
     return Estimate(float(values.mean()), float(low), float(high))
 
 
+def correlation(a: ArrayLike, b: ArrayLike) -> Estimate:
+    """Pearson's r with a bootstrap interval. A sample that does not vary counts as uncorrelated."""
+
+    def r(x: np.ndarray, y: np.ndarray, axis: int = -1) -> np.ndarray:
+        spread = x.std(axis) * y.std(axis)
+        return ((x - x.mean(axis, keepdims=True)) * y).mean(axis) / np.where(spread > 0, spread, np.inf)
+
+    return bootstrap(a, b, statistic=r)
+
+
+def jackknife(statistic: Callable[[list[int]], float], parts: int, confidence: float = 0.95) -> Estimate:
+    """A statistic of `parts` independent parts of the data, with a t interval from leaving out each in turn.
+
+    `statistic` takes the numbers of the parts to use. Unlike a bootstrap, this never compares a part with itself.
+    """
+    value = float(statistic(list(range(parts))))
+    without = np.array([statistic([j for j in range(parts) if j != i]) for i in range(parts)])
+    margin = float(stats.t.ppf((1 + confidence) / 2, parts - 1) * without.std() * math.sqrt(parts - 1))
+    return Estimate(value, value - margin, value + margin)
+
+
 def estimates(
     samples: pd.DataFrame | Mapping[Any, ArrayLike], estimate: Callable[..., Estimate] = bootstrap
 ) -> pd.DataFrame:
@@ -118,6 +139,22 @@ def welch_p(a: ArrayLike, b: ArrayLike) -> float:
         return math.nan
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # one constant sample is fine
         return float(stats.ttest_ind(a, b, equal_var=False).pvalue)
+
+
+def sign_flip_p(differences: ArrayLike, *, seed: int = 0) -> float:
+    """One-sided: is the mean of independent paired differences above 0? Exact up to 13 of them."""
+    options = {"permutation_type": "samples", "alternative": "greater", "rng": seed}
+    return float(stats.permutation_test([np.asarray(differences, dtype=float)], np.mean, **options).pvalue)
+
+
+def mcnemar_p(a: ArrayLike, b: ArrayLike) -> float:
+    """Exact and two-sided: do paired yes/no outcomes differ in their share of yeses?"""
+    a, b = np.asarray(a, dtype=bool), np.asarray(b, dtype=bool)
+    return (
+        float(stats.binomtest(int((a & ~b).sum()), changed).pvalue)
+        if (changed := int((a != b).sum()))
+        else 1.0
+    )
 
 
 def benjamini_hochberg(p_values: ArrayLike) -> np.ndarray:

@@ -5,12 +5,14 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from circutils.errors import InputError, listing
 from circutils.models import Model
+from circutils.pairs import Prompts, as_messages, read_pairs
 
 Ids = tuple[int, ...]
 _UNSPACED = (
@@ -25,7 +27,8 @@ _UNSPACED = (
     "MYANMAR",
     "TIBETAN",
 )
-_CHAT_DATE = datetime(2025, 1, 1)  # some templates print today's date, which would change results daily
+# Some chat templates print today's date, which would change results daily.
+_TODAY, _CHAT_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""), datetime(2025, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -65,38 +68,47 @@ def tokenize(model: Model, pairs: pd.DataFrame, score: tuple[str, ...] = ()) -> 
 
 
 def _example(model: Model, label: Any, row: dict[str, Any], score: tuple[str, ...]) -> Example:
-    clean, corrupt = _render(model, row["clean"]), _render(model, row.get("corrupt") or "")
+    (clean, chat), (corrupt, corrupt_chat) = (
+        _render(model, row.get(side) or "") for side in ("clean", "corrupt")
+    )
+    encode = partial(_encode, model, chat=chat)
     sides = [[row[name]] if isinstance(row[name], str) else list(row[name]) for name in score]
     if str(row.get("literal")).lower() != "true":
         sides = [[" " * _needs_space(clean, text) + text for text in side] for side in sides]
-    prompt = encode(model, clean)
+    prompt = encode(clean)
     # Most tokenizers join a space to the word after it, so a prompt's last space belongs to its answer.
     if clean.endswith(" ") and any(
-        encode(model, clean + t)[: len(prompt)] != prompt for side in sides for t in side
+        encode(clean + t)[: len(prompt)] != prompt for side in sides for t in side
     ):
         clean, corrupt = clean[:-1], corrupt.removesuffix(" ")
-        prompt, sides = encode(model, clean), [[" " + text for text in side] for side in sides]
-    scored = [tuple(dict.fromkeys(_continuation(model, clean, prompt, t) for t in side)) for side in sides]
+        prompt, sides = encode(clean), [[" " + text for text in side] for side in sides]
+    scored = [
+        tuple(dict.fromkeys(_continuation(model, clean, prompt, t, chat) for t in side)) for side in sides
+    ]
     if not prompt or not all(ids for side in scored for ids in side):
         raise InputError(f"A prompt or answer in row {label} has no tokens: give it some text.")
-    return Example(label, clean, prompt, encode(model, corrupt) if corrupt else (), *scored)
+    return Example(label, clean, prompt, _encode(model, corrupt, corrupt_chat) if corrupt else (), *scored)
 
 
-def _render(model: Model, text: str) -> str:
-    if not (model.chat and text):
-        return text
-    return model.tokenizer.apply_chat_template(
-        [{"role": "user", "content": text}],
-        tokenize=False,
-        add_generation_prompt=True,
-        strftime_now=_CHAT_DATE.strftime,
+def _render(model: Model, text: str) -> tuple[str, bool]:
+    """A prompt as the tokenizer gets it, and whether a chat template has written its special tokens."""
+    messages = as_messages(text) or ([{"role": "user", "content": text}] if model.chat and text else None)
+    if not messages:
+        return text, False
+    if not model.tokenizer.chat_template:
+        raise InputError(f"{model.name} has no chat template for these messages: give plain text instead.")
+    prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
+    template = _TODAY.sub(
+        lambda call: repr(_CHAT_DATE.strftime(call[2])), model.tokenizer.get_chat_template()
     )
+    options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
+    return model.tokenizer.apply_chat_template(messages, **options) + prefill, True
 
 
-def encode(model: Model, text: str) -> Ids:
+def _encode(model: Model, text: str, chat: bool = False) -> Ids:
     """The tokenizer's own ids for rendered text, with a leading BOS added or removed if the model says so."""
     bos = model.tokenizer.bos_token
-    written = model.chat or bool(bos and text.startswith(bos))  # the text brings its own special tokens
+    written = chat or bool(bos and text.startswith(bos))  # the text brings its own special tokens
     ids = tuple(model.tokenizer.encode(text, add_special_tokens=not written, verbose=False))
     if model.bos is None:
         return ids
@@ -117,13 +129,45 @@ def _needs_space(prompt: str, answer: str) -> bool:
     return ends_word or re.search(r"\s(=+|[-=]>|[-+*/<>|→])$|\S[\"”]$", prompt[-4:]) is not None
 
 
-def _continuation(model: Model, text: str, prompt: Ids, answer: str) -> Ids:
+def _continuation(model: Model, text: str, prompt: Ids, answer: str, chat: bool) -> Ids:
     """The answer's tokens after this prompt or, where the two would merge, after a line break."""
-    for before, ids in ((text, prompt), ("\n", encode(model, "\n"))):
-        joined = encode(model, before + answer)
+    for before, ids in ((text, prompt), ("\n", _encode(model, "\n", chat))):
+        joined = _encode(model, before + answer, chat)
         if joined[: len(ids)] == ids:
             return joined[len(ids) :]
     return tuple(model.tokenizer.encode(answer, add_special_tokens=False))
+
+
+def preflight(model: Model, pairs: Prompts) -> pd.DataFrame:
+    """What will be scored in each pair: its lengths, whether they align, where it differs, and its answers.
+
+    Tokens are separated by `|`. Position-wise methods and edges need `aligned` pairs.
+    """
+    table = read_pairs(pairs)
+
+    def shown(*alternatives: Iterable[int]) -> str:
+        return listing((repr("|".join(model.tokenizer.decode([i]) for i in ids)) for ids in alternatives), 3)
+
+    rows = []
+    for e in tokenize(
+        model, table, ("answer", "distractor")[: ("answer" in table) * (1 + ("distractor" in table))]
+    ):
+        aligned = len(e.clean) == len(e.corrupt)
+        differing = zip(*((a, b) for a, b in zip(e.clean, e.corrupt, strict=False) if a != b), strict=True)
+        change = " → ".join(map(shown, differing if aligned else (e.clean, e.corrupt)))
+        rows.append(
+            (
+                len(e.clean),
+                len(e.corrupt),
+                aligned,
+                change,
+                shown(e.clean[-3:]),
+                shown(*e.answers),
+                shown(*e.distractors),
+            )
+        )
+    columns = ["clean_tokens", "corrupt_tokens", "aligned", "change", "ends", "answer", "distractor"]
+    return pd.DataFrame(rows, table.index, columns).assign(group=table.get("group", "all"))
 
 
 def token_ids(model: Model, words: Iterable[str]) -> list[int]:

@@ -2,23 +2,28 @@
 
 import json
 import os
+import random
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import nbformat
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
+import torch
 import yaml
 from typer.testing import CliRunner
 
+import circutils as cu
 from circutils.files import BUNDLED
 from circutils.running import grids
 from circutils.running.cli import app
 
 NOTEBOOKS = sorted(p for p in (BUNDLED / "notebooks").rglob("*.ipynb") if not p.parent.name.startswith("."))
-TESTED = {"syntax_circuits", "syntax_circuits_summary", "patching"}
+TESTED = {"syntax_circuits", "syntax_circuits_summary", "patching", "audit", "edges", "circuit_quality"}
 SMALL = {
     "n_pairs": 8,
     "budgets": [2, 12],
@@ -97,6 +102,98 @@ def test_patching_benchmark_agrees_with_its_peers(checkpoint, tmp_path):
     assert_complete(run)
     errors = pd.read_csv(run / "speed.csv").error.dropna()
     assert len(errors) == 7 and errors.max() < 1e-4
+
+
+def test_edge_benchmarks(checkpoint, tmp_path):
+    pd.DataFrame(tiny.pairs(8)).to_csv(tmp_path / "pairs.csv")
+    given = {"model": str(checkpoint), "n_pairs": 8}
+    figures = run_grid(
+        tmp_path,
+        {
+            "notebook": "edges",
+            "parameters": given
+            | {"deep_model": str(checkpoint), "pairs": str(tmp_path / "pairs.csv"), "peer": ""},
+        },
+        {"notebook": "circuit_quality", "parameters": given | {"task": "ioi", "size": 20, "steps": 4}},
+    )
+    (speed,), (quality,) = figures.glob("edges/*"), figures.glob("circuit_quality/*")
+    assert set(assert_complete(speed).filter(like="auto-circuit")) == {"not testable"}
+    assert_complete(quality)
+    assert pd.read_csv(quality / "curve.csv").groupby("ranking").value.last().tolist() == pytest.approx(
+        [1, 1]
+    )
+
+
+@pytest.fixture(scope="module")
+def copier(tmp_path_factory, tokenizer):
+    """A folder with a tiny model that repeats a prompt's first word through three heads, and pairs for that."""
+    folder, module = (
+        tmp_path_factory.mktemp("copier"),
+        tiny.module("llama", len(tokenizer), num_attention_heads=8, num_key_value_heads=8, head_dim=8),
+    )
+    words = torch.tensor([tokenizer.encode(f" {word}")[0] for word in tiny.WORDS])
+    optimiser = torch.optim.AdamW(module.parameters(), 1e-2, weight_decay=0.5)
+    for _ in range(300):
+        ids = words[torch.randint(len(words), (64, 4))]
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(module(ids).logits[:, -1], ids[:, 0]).backward()
+        optimiser.step()
+        for layer, block in enumerate(module.model.layers):
+            block.self_attn.o_proj.weight.data[:, torch.arange(64) // 8 != layer] = 0
+    module.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    rng, rows = random.Random(0), []
+    for i in range(150):
+        a, b, *rest = (f" {word}" for word in rng.sample(tiny.WORDS, 5))
+        rows.append(
+            {
+                "clean": a + "".join(rest),
+                "corrupt": b + "".join(rest),
+                "answer": a,
+                "distractor": b,
+                "group": "$<b>"[i % 2 :],
+            }
+        )
+    rows.append(rows[0] | {"corrupt": " cat"})
+    pd.DataFrame(rows).to_csv(folder / "pairs.csv", sep=";")
+    pd.DataFrame(rows).assign(answer=lambda t: t.answer.sample(frac=1, random_state=0).values).assign(
+        distractor=lambda t: t.distractor.sample(frac=1, random_state=1).values
+    ).query("answer != distractor").to_csv(folder / "shuffled.csv")
+    return folder
+
+
+@pytest.mark.parametrize("case", ["real", "random circuit", "shuffled answers", "random weights"])
+def test_the_audit_can_say_yes_and_no(copier, checkpoint, tmp_path, case):
+    given = {
+        "model": str(copier / "model"),
+        "pairs": str(copier / "pairs.csv"),
+        "size": 30,
+        "budgets": [],
+        "learn_steps": 60,
+        "n_exact": 8,
+    }
+    if case == "real":
+        given["other_model"] = given["model"]
+    elif case == "random circuit":
+        model = cu.load_model(given["model"])
+        scores = cu.attribute_edges(model, given["pairs"], unequal="drop")
+        noise = replace(
+            scores, per_pair=scores.per_pair * 0 + np.random.default_rng(0).random(scores.per_pair.shape)
+        )
+        cu.select_circuit(noise, 30).save(tmp_path / "claimed.json")
+        given["circuit"] = str(tmp_path / "claimed.json")
+    else:
+        given |= (
+            {"pairs": str(copier / "shuffled.csv")}
+            if case == "shuffled answers"
+            else {"model": str(checkpoint)}
+        )
+    (run,) = run_grid(tmp_path, {"notebook": "audit", "parameters": given}).glob("audit/*")
+    verdicts, answers = assert_complete(run), list(pd.read_csv(run / "verdict.csv").answer)
+    assert answers[-1].startswith("passes" if case == "real" else "fails")
+    assert (answers[0] == "yes") == (case in ("real", "random circuit"))
+    if case == "real":
+        assert verdicts.iloc[-1] == "supported" and pd.read_csv(run / "losses.csv").lost.sum() == 1
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

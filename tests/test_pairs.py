@@ -91,3 +91,11 @@ def test_written_text_is_never_a_formula_and_reads_back(tmp_path):
     write_csv(table, tmp_path / "t.csv")
     assert not any(line[0] in "=@+-" for line in (tmp_path / "t.csv").read_text().splitlines())
     assert read_csv(tmp_path / "t.csv").to_dict() == table.to_dict()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_split_by_group_keeps_groups_and_mirror_images_together(seed):
+    rows = [row | {"group": f"g{i % 5}"} for i, row in enumerate(tiny.pairs(20))]
+    rows.append(rows[0] | {"clean": rows[0]["corrupt"], "corrupt": rows[0]["clean"], "group": "g1"})
+    first, second = (set(side.group) for side in cu.split_pairs(rows, by_group=True, seed=seed))
+    assert not first & second and ("g0" in first) == ("g1" in first)

@@ -104,3 +104,15 @@ def test_ten_times_the_prompts_hold_no_more_tensors(model, monkeypatch):
     few = max(peaks) - before
     cu.patch(model, ROWS[:1] * 640, ["m0"])
     assert max(peaks) - before < 1.2 * few
+
+
+def test_an_opening_that_all_rows_share_is_computed_once(any_model):
+    opening, seen = " ".join(tiny.WORDS) + " ", []
+    rows = [
+        row | {side: opening + row[side] for side in ("clean", "corrupt")}
+        for row in tiny.pairs(8, long_answers=True)
+    ]
+    expected = [slow.logit_difference(any_model, row) for row in rows]
+    with any_model.part("embedding").register_forward_hook(lambda _, args, out: seen.append(args[0].numel())):
+        assert list(cu.measure(any_model, rows)) == pytest.approx(expected, abs=1e-4)
+    assert sum(seen) < 0.7 * sum(len(slow.ids(any_model, row["clean"])) for row in rows)

@@ -64,3 +64,10 @@ def test_p_values_follow_their_formulas():
     np.testing.assert_allclose(
         stats.benjamini_hochberg([0.01, 0.04, np.nan, 0.03]), [0.04, 0.16 / 3, np.nan, 0.16 / 3]
     )
+
+
+def test_correlation_is_pearsons_and_survives_samples_that_do_not_vary():
+    a, b = np.random.default_rng(0).normal(size=(2, 50))
+    found = stats.correlation(a, a + b)
+    assert found.low < found.value == pytest.approx(np.corrcoef(a, a + b)[0, 1]) and found.value < found.high
+    assert stats.correlation([0, 0, 0, 1], [0, 0, 0, 2]) == pytest.approx((1, 0, 1))

@@ -85,3 +85,23 @@ def test_token_ids_are_whole_words(model):
 def test_long_prompts_are_refused_not_cut(model):
     with pytest.raises(cu.InputError, match="Rows 1 are over the limit of 512"):
         cu.record(model, ["cat", " cat" * 513])
+
+
+def test_messages_with_a_system_prompt_and_a_prefill(smollm, tmp_path):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Capital of Italy?"}]
+    messages.append({"role": "assistant", "content": "It is"})
+    expected = smollm.tokenizer.apply_chat_template(messages, continue_final_message=True)["input_ids"]
+    cu.read_pairs([{"clean": messages, "corrupt": messages}]).to_csv(tmp_path / "p.csv")
+    for prompt in (messages, cu.read_pairs(tmp_path / "p.csv").clean[0]):
+        found = example(smollm, prompt, "Rome")
+        assert list(found.clean) == expected and smollm.tokenizer.decode(found.answers[0]) == " Rome"
+
+
+def test_preflight_shows_what_is_scored_and_what_does_not_align(model):
+    rows = [
+        {"clean": "cat sees dog", "corrupt": c, "answer": "New York", "distractor": "Rome"}
+        for c in ("cat eats dog", "cat")
+    ]
+    table = cu.preflight(model, rows)
+    assert list(table.aligned) == [True, False]
+    assert (table.change[0], table.answer[0]) == ("' sees' → ' eats'", "' New| York'")

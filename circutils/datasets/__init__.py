@@ -1,7 +1,25 @@
 """The starter sets that come with circutils, and public sets that download on first use."""
 
 from circutils.datasets.code import humaneval, xlcost
+from circutils.datasets.facts import paraconflict, read_facts, single_token_conflicts
+from circutils.datasets.fewshot import few_shot_pairs
 from circutils.datasets.ioi import ioi
+from circutils.datasets.reasoning import addition, boolean, sports
 from circutils.datasets.sources import starter
+from circutils.datasets.tasks import TASKS, task
 
-__all__ = ["humaneval", "ioi", "starter", "xlcost"]
+__all__ = [
+    "TASKS",
+    "addition",
+    "boolean",
+    "few_shot_pairs",
+    "humaneval",
+    "ioi",
+    "paraconflict",
+    "read_facts",
+    "single_token_conflicts",
+    "sports",
+    "starter",
+    "task",
+    "xlcost",
+]

@@ -1,3 +1,13 @@
-# Speed beside other tools. Run it on an otherwise idle machine.
+# Speed beside other tools, and the quality of learned circuits. Run it on an otherwise idle machine.
 runs:
   - notebook: patching
+  - notebook: edges
+  - notebook: circuit_quality
+  - notebook: circuit_quality
+    parameters: { n_pairs: 400 }
+    vary:
+      task: [greater-than]
+  - notebook: circuit_quality
+    parameters: { model: HuggingFaceTB/SmolLM2-135M, n_pairs: 400, size: 200, steps: 300 }
+    vary:
+      task: [induction]

@@ -1,5 +1,7 @@
 # The public data on models that fit a laptop. This grid makes the committed figures.
 runs:
+  - notebook: audit
+    parameters: { model: HuggingFaceTB/SmolLM2-135M, other_model: HuggingFaceTB/SmolLM2-135M-Instruct, pairs: induction, size: 200, budgets: [50, 100, 400] }
   - notebook: syntax_circuits
     parameters: &sizes
       programs: public

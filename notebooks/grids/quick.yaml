@@ -1,5 +1,6 @@
 # Small models and the starter data: only the models are downloaded.
 runs:
+  - notebook: audit
   - notebook: syntax_circuits
     vary:
       model: [HuggingFaceTB/SmolLM2-135M, HuggingFaceTB/SmolLM2-135M-Instruct]

@@ -1,0 +1,1 @@
+"""Edges between components: attribution, circuits, their evaluation, and learning them."""

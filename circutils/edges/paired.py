@@ -1,0 +1,177 @@
+"""Batches of pairs with both runs recorded: what every edge method starts from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from circutils import kernels
+from circutils.batching import Batch, read_columns
+from circutils.edges.graph import Graph
+from circutils.edges.wiring import Wiring
+from circutils.errors import unknown
+from circutils.forward import Frame, KeysValues, project
+from circutils.metrics import MetricLike, Readout, as_metric
+from circutils.models import Model
+from circutils.pairs import read_pairs
+from circutils.positions import dropped_rows
+from circutils.replay import Recording, record_run
+from circutils.sweeps import batches, progress, read
+from circutils.tables import Table
+from circutils.tokens import tokenize
+
+ABLATIONS = ("corrupt", "mean", "zero")
+_BACKWARD_BYTES = 600_000_000  # of activations kept for one backward pass
+_SOURCE_BYTES = 1 << 28  # for every source's output at each token of a batch
+
+
+@dataclass
+class State:
+    """A run at the columns that edges can change, stage by stage."""
+
+    written: dict[int, Tensor]  # the embedding, the heads' features, or an MLP's output
+    streams: dict[int, Tensor]  # the residual stream that the stage reads
+    heads: list[Tensor] = field(default_factory=list)  # each layer's z
+    qkv: dict[int, list[Tensor]] = field(default_factory=dict)  # of `streams`, filled on demand
+
+    def projected(self, wiring: Wiring, stage: int) -> list[Tensor]:
+        if stage not in self.qkv:
+            with torch.no_grad():
+                self.qkv[stage] = project(wiring.block, self.streams[stage])
+        return self.qkv[stage]
+
+
+@dataclass
+class Paired:
+    """One batch. Edges of a circuit carry the `clean` run on; the others carry the `absent` one."""
+
+    rows: list[int]
+    frame: Frame
+    past: list[KeysValues | None]
+    clean: State
+    absent: State
+    readout: Readout  # of the clean prompts
+
+    def read(self, residual: Tensor) -> Readout:
+        """The readout of last residual streams [rows, copies, columns, width]."""
+        return replace(self.readout, residual=residual[:, :, -self.readout.batch.reads :], clean=self.readout)
+
+
+class Task:
+    """A model, pairs of equal length and a metric, ready for edge methods. Use it inside `reading`."""
+
+    def __init__(
+        self, model: Model, pairs: Table, metric: MetricLike, unequal: str, ablation: str = "corrupt"
+    ) -> None:
+        if ablation not in ABLATIONS:
+            raise unknown("ablation", ablation, ABLATIONS)
+        table, self.metric = read_pairs(pairs), as_metric(metric)
+        examples = tokenize(model, table, self.metric.score)
+        fits = [len(e.clean) == len(e.corrupt) for e in examples]
+        self.dropped = dropped_rows(examples, fits, unequal)
+        self.table: pd.DataFrame = table[fits]
+        self.examples = list(compress(examples, fits))
+        self.model, self.graph, self.ablation = model, Graph.of(model), ablation
+        self.wirings = [Wiring(model, block) for block in model.blocks()]
+        self._means: dict[int, dict[int, Tensor]] = {}
+
+    @property
+    def backward_tokens(self) -> int:
+        """How many tokens one backward pass may hold."""
+        return max(
+            1, _BACKWARD_BYTES // (20 * self.model.n_layers * self.model.width * self.model.dtype.itemsize)
+        )
+
+    def groups(self, batch_size: int | None, most_tokens: int | None = None) -> list[list[int]]:
+        """Row numbers in batches of at most `most_tokens` recomputed tokens, and within the memory budget."""
+        per_token = len(self.graph.sources) * self.model.width * 4
+        most = max(1, min(most_tokens or kernels.pass_tokens(self.model) // 2, _SOURCE_BYTES // per_token))
+        widths = np.array([len(e.clean) + read_columns(e) - 1 for e in self.examples])
+        changed = np.array([self._changed(i) for i in range(len(widths))])
+        weight = np.maximum(widths, changed * kernels.batch_tokens(self.model) / most)
+        return batches(self.model, weight.tolist(), batch_size, (widths + 50 * changed).tolist())
+
+    def _changed(self, row: int) -> int:
+        """The columns from the first that can differ between the two runs, or is read, to the last."""
+        e = self.examples[row]
+        differs = (a != b or self.ablation != "corrupt" for a, b in zip(e.clean, e.corrupt, strict=True))
+        return (
+            len(e.clean)
+            - next((i for i, d in enumerate(differs) if d), len(e.clean) - 1)
+            + read_columns(e)
+            - 1
+        )
+
+    def batches(self, batch_size: int | None, most_tokens: int | None = None) -> Iterator[Paired]:
+        return (self.pair(rows) for rows in progress(self.groups(batch_size, most_tokens)))
+
+    @torch.no_grad()
+    def pair(self, rows: list[int]) -> Paired:
+        batch = Batch([self.examples[i] for i in rows])
+        tokens = batch.tokens([e.clean for e in batch.examples])
+        keep = batch.reads + max(self._changed(i) - read_columns(self.examples[i]) for i in rows)
+        clean, shared = record_run(self.model, tokens, keep), tokens.width - keep
+        absent = self._state(
+            record_run(self.model, batch.tokens([e.corrupt for e in batch.examples]), keep, like=clean)
+        )
+        if self.ablation != "corrupt":
+            absent = self._ablated(absent, batch)
+        past: list[Any] = [clean.past(layer, shared) for layer in range(self.model.n_layers)]
+        frame = Frame(self.model, tokens[:shared], tokens[shared:])
+        return Paired(
+            rows,
+            frame,
+            past,
+            self._state(clean),
+            absent,
+            read(self.model, batch, self.table.iloc[rows], clean),
+        )
+
+    def _state(self, run: Recording) -> State:
+        state = State(
+            {-1: run.residuals[0]}, {2 * self.model.n_layers: run.residuals[-1]}, run.activations.heads
+        )
+        for layer, (wiring, z, mlp) in enumerate(zip(self.wirings, *run.activations, strict=True)):
+            x, mlp = run.residuals[layer], mlp[:, :, 0]
+            state.written |= {2 * layer: wiring.features(z), 2 * layer + 1: mlp}
+            middle = x if self.graph.parallel else run.residuals[layer + 1].to(x.device) - mlp
+            state.streams |= {2 * layer: x, 2 * layer + 1: middle}
+        return state
+
+    def _ablated(self, corrupt: State, batch: Batch) -> State:
+        """Sources set to zero or, over the prompt, to their means; and the streams that they add up to."""
+        state = State(
+            {stage: value * (self.ablation != "zero") for stage, value in corrupt.written.items()}, {}
+        )
+        for row, e in enumerate(batch.examples if self.ablation == "mean" else ()):
+            for stage, value in state.written.items():
+                value[row, : value.shape[1] - batch.reads + 1][-len(e.clean) :] = self._mean(len(e.clean))[
+                    stage
+                ]
+        x = state.written[-1]
+        for layer, wiring in enumerate(self.wirings):
+            (matrix, bias), x = wiring.writes, x.to(wiring.block.device)
+            middle = x + state.written[2 * layer].flatten(-2) @ matrix.flatten(0, 1) + bias
+            state.streams |= {2 * layer: x, 2 * layer + 1: x if self.graph.parallel else middle}
+            x = middle + state.written[2 * layer + 1]
+        state.streams[2 * self.model.n_layers] = x
+        return state
+
+    def _mean(self, length: int) -> dict[int, Tensor]:
+        """Each source at each position, averaged over the corrupt prompts of this length."""
+        if length not in self._means:
+            alike = [
+                replace(e, answers=(), distractors=()) for e in self.examples if len(e.corrupt) == length
+            ]
+            means: dict[int, Any] = {}
+            for rows in batches(self.model, [length] * len(alike), None):
+                tokens = Batch([alike[i] for i in rows]).tokens([alike[i].corrupt for i in rows])
+                for stage, value in self._state(record_run(self.model, tokens, length)).written.items():
+                    means[stage] = means.get(stage, 0) + value.float().sum(0) / len(alike)
+            self._means[length] = means
+        return self._means[length]

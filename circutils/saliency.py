@@ -1,0 +1,139 @@
+"""Scores of every head from one pass: by gradients, and by what each head writes straight to the logits."""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from circutils.architectures import device_of
+from circutils.batching import Batch
+from circutils.components import list_components
+from circutils.edges.attribution import gradient_of
+from circutils.edges.paired import Paired, Task
+from circutils.edges.wiring import Wiring, inverse_scale
+from circutils.errors import InputError, listing
+from circutils.forward import attend, feed_forward, project
+from circutils.kernels import linear
+from circutils.metrics import MetricLike
+from circutils.models import Model
+from circutils.pairs import Prompts, read_prompts
+from circutils.positions import Positions, select
+from circutils.replay import finite, reading, record_run
+from circutils.scores import Scores
+from circutils.sweeps import batches, progress
+from circutils.tables import Table
+from circutils.tokens import tokenize
+
+
+def head_saliency(
+    model: Model,
+    pairs: Table,
+    positions: Positions = "all",
+    *,
+    metric: MetricLike = "logit_diff",
+    detach: bool = False,
+    unequal: str = "refuse",
+    batch_size: int | None = None,
+) -> dict[str, Scores]:
+    """Logit-derivative saliency (Pandere et al. 2026), from the gradient g at each head's output z on the clean run.
+
+    `"eap"` is g · (z − z′) summed over `positions`, with z′ from the corrupt run: an estimate of noising that head.
+    `"gradact"` is g · z and `"gradnorm"` is ‖g‖, both at the prompt's last token. With `detach`, no gradient passes
+    through later attention, as in the authors' code. Cost: three forward passes and one backward.
+    """
+    task = Task(model, pairs, metric, unequal)
+    if task.metric.needs_clean:
+        raise InputError(
+            "KL has no gradient on the clean run, so every head would score 0: use another metric."
+        )
+    selections = select(model, task.examples, positions)
+    found = np.empty((3, len(task.table), model.n_layers, model.n_heads))
+    with reading(model):
+        for paired in task.batches(batch_size, task.backward_tokens):
+            batch, tokens = paired.readout.batch, paired.frame.prefix + paired.frame.tokens
+            chosen = batch.mask(tokens, [selections[i] for i in paired.rows])[:, paired.frame.prefix.width :]
+            for layer, gradient in enumerate(_gradients(task, paired, detach)):
+                g, z, other = (
+                    part.float().cpu()
+                    for part in (gradient, paired.clean.heads[layer], paired.absent.heads[layer])
+                )
+                scores = [
+                    ((g * (z - other)).sum(-1) * chosen[..., None]).sum(1),
+                    (g * z)[:, -batch.reads].sum(-1),
+                    g[:, -batch.reads].norm(dim=-1),
+                ]
+                found[:, :, layer][:, paired.rows] = finite(model, torch.stack(scores)).numpy()
+    return {
+        name: _scores(model, values, task.table, f"Saliency ({name})", task.metric.name, tuple(task.dropped))
+        for name, values in zip(("eap", "gradact", "gradnorm"), found, strict=True)
+    }
+
+
+def _gradients(task: Task, paired: Paired, detach: bool) -> tuple[Tensor, ...]:
+    heads = []
+    with torch.enable_grad():
+        x = paired.clean.written[-1]
+        for wiring, past, z in zip(task.wirings, paired.past, paired.clean.heads, strict=True):
+            block, x = wiring.block, x.to(wiring.block.device)
+            if detach or not x.requires_grad:
+                heads.append(z.detach().requires_grad_())
+            else:
+                heads.append(attend(block, project(block, x), paired.frame, past)[0])
+            x = torch.add(*feed_forward(block, x, heads[-1]))
+        return gradient_of(task, task.metric.compute(paired.read(x[:, None])).sum(), heads)
+
+
+def direct_logits(model: Model, prompts: Prompts, *, batch_size: int | None = None) -> dict[str, Scores]:
+    """What each head adds at the last token to the logit of the `"answer"`, the `"distractor"` and the `"average"` token.
+
+    The final norm divides by what it does on that prompt, and any soft cap is left out. Subtract the average
+    for centred logits. Answers and distractors must be single tokens. Cost: one forward pass.
+    """
+    table = read_prompts(prompts)
+    examples = tokenize(model, table, ("answer", "distractor"))
+    if long := [e.row for e in examples if sum(map(len, e.answers + e.distractors)) > 2]:
+        raise InputError(
+            f"Rows {listing(long)} need one answer and one distractor of one token each: drop them."
+        )
+    found = np.empty((3, len(table), model.n_layers, model.n_heads))
+    with reading(model):
+        wirings = [Wiring(model, block) for block in model.blocks()]
+        for rows in progress(batches(model, [len(e.clean) for e in examples], batch_size)):
+            batch = Batch([examples[i] for i in rows])
+            run = record_run(model, batch.tokens([e.clean for e in batch.examples]), 1)
+            directions = _directions(wirings[-1], run.residuals[-1][:, 0], batch.targets[:, :, 0])
+            for layer, (wiring, z) in enumerate(zip(wirings, run.activations.heads, strict=True)):
+                written = wiring.outputs(wiring.features(z)).to(directions)
+                pulls = torch.einsum("hrw,trw->trh", written, directions)
+                found[:, :, layer][:, rows] = finite(model, pulls).cpu().numpy()
+    return {
+        name: _scores(model, values, table, "Direct effect", f"logit of the {name}")
+        for name, values in zip(("answer", "distractor", "average"), found, strict=True)
+    }
+
+
+def _directions(wiring: Wiring, x: Tensor, targets: Tensor) -> Tensor:
+    """The three logits as linear functions of what is written to the last residual stream: [3, rows, width]."""
+    norm, head = wiring.model.part("final_norm"), wiring.model.module.get_output_embeddings()
+    with torch.enable_grad():  # the unembedding's rows as gradients, so that an adapted one counts too
+        normed = torch.zeros_like(x, device=device_of(head), requires_grad=True)
+        logits = linear(head, normed).float()
+        sums = [*logits.gather(1, targets.to(logits.device)).sum(0), logits.mean(1).sum()]
+        rows = torch.stack([torch.autograd.grad(total, normed, retain_graph=True)[0] for total in sums])
+    directions, x = rows.to(x.device).float() * wiring.gain(norm), x.float()
+    if isinstance(norm, nn.LayerNorm):
+        directions, x = (part - part.mean(-1, keepdim=True) for part in (directions, x))
+    return directions * inverse_scale(norm, x)
+
+
+def _scores(
+    model: Model, values: np.ndarray, table: pd.DataFrame, method: str, metric: str, dropped: tuple = ()
+) -> Scores:
+    heads = pd.Index(list_components(model, "heads"), name="component")
+    return Scores(
+        pd.DataFrame(values.reshape(len(table), -1).T, heads, table.index),
+        method,
+        metric,
+        model.name,
+        dropped,
+    )
