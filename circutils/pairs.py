@@ -109,10 +109,10 @@ def split_pairs(
         groups = pd.factorize(table.group)[0] + len(distinct)
         links = coo_array((np.ones(len(table)), (units, groups)), shape=(groups.max() + 1,) * 2)
         units, distinct = pd.factorize(csgraph.connected_components(links, directed=False)[1][units])
-    count = round(fraction * len(distinct))
-    if not 0 < count < len(distinct):
+    count = min(max(round(fraction * len(distinct)), 1), len(distinct) - 1)
+    if not (count and 0 < fraction < 1):
         raise InputError(
-            f"A {fraction:.0%} split of {len(distinct)} distinct pairs or groups leaves a side empty: add pairs."
+            f"A {fraction:.0%} split of {len(distinct)} distinct pairs or groups leaves a side empty."
         )
     first = np.random.default_rng(seed).permutation(len(distinct))[units] < count
     return table[first], table[~first]

@@ -61,12 +61,18 @@ def similarities(
         if measure == "jaccard":
             vector[np.argsort(-np.abs(values), kind="stable")[:top]] = 1
         else:
-            vector[:] = stats.zscore(stats.rankdata(values) if measure == "spearman" else values)
+            vector[:] = stats.zscore(_ranks(values) if measure == "spearman" else values)
     parts = np.array_split(vectors, len(table) // _CHUNK + 1, axis=1)
     products = np.sum([part @ part.T for part in parts], axis=0, dtype=float)
     own = products.diagonal()
     scale = own + own[:, None] - products if measure == "jaccard" else np.sqrt(own * own[:, None])
     return pd.DataFrame((products / scale).clip(-1, 1), table.columns, table.columns)
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Ties get their mean rank. This needs no stable sort, which makes it several times as fast as scipy's."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - counts / 2)[places]
 
 
 def stability(matrix: pd.DataFrame, rows: Any = slice(None), columns: Any = None) -> float:
@@ -106,8 +112,9 @@ def relabelling_p(matrix: pd.DataFrame, a: Any, b: Any, *, seed: int = 0) -> flo
         raise InputError(f"The groups {listing([a, b])} need two circuits each, and none in common.")
 
     def gap(x: np.ndarray, y: np.ndarray) -> float:
-        within = np.concatenate([squareform(values[np.ix_(i, i)], checks=False) for i in (x, y)])
-        return within.mean() - values[np.ix_(x, y)].mean()
+        # One circuit measured with unequal noise gives the geometric mean across, not the arithmetic one.
+        within = [max(0, squareform(values[np.ix_(i, i)], checks=False).mean()) for i in (x, y)]
+        return np.sqrt(np.prod(within)) - values[np.ix_(x, y)].mean()
 
     return float(stats.permutation_test(groups, gap, alternative="greater", rng=seed).pvalue)
 

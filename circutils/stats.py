@@ -58,6 +58,18 @@ def proportion(successes: ArrayLike, confidence: float = 0.95) -> Estimate:
     return Estimate(float(values.mean()), float(low), float(high))
 
 
+def paired_change(before: ArrayLike, after: ArrayLike, confidence: float = 0.95) -> Estimate:
+    """The change in the share of true values, with Agresti and Min's interval, which has width even if none changes."""
+    steps = np.asarray(after, dtype=bool).astype(float) - np.asarray(before, dtype=bool)
+    if not steps.size:
+        return Estimate(math.nan, math.nan, math.nan)
+    n, net = steps.size + 2, steps.sum()
+    margin = stats.norm.ppf((1 + confidence) / 2) * math.sqrt(np.abs(steps).sum() + 1 - net**2 / n)
+    return Estimate(
+        float(steps.mean()), max(-1.0, float(net - margin) / n), min(1.0, float(net + margin) / n)
+    )
+
+
 def correlation(a: ArrayLike, b: ArrayLike) -> Estimate:
     """Pearson's r with a bootstrap interval. A sample that does not vary counts as uncorrelated."""
 

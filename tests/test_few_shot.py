@@ -36,6 +36,12 @@ def test_a_prompt_is_never_its_own_partner_or_example(model, problems, same_exam
     assert same.all() if same_examples else same.mean() < 0.1
 
 
+def test_a_constant_reply_scores_one_half(model):
+    problems = datasets.boolean(["and"], False).replace({"True": "cat", "False": "dog"}, regex=True)
+    pairs = datasets.few_shot_pairs(model, problems, 24, parts=6)
+    assert (problems.answer == " cat").mean() < 0.3 and (pairs.answer == " cat").mean() == 0.5
+
+
 def test_too_few_problems_are_refused(model):
     with pytest.raises(cu.InputError, match="give more problems"):
         datasets.few_shot_pairs(model, datasets.addition(1, 1, 8), 20, parts=6)

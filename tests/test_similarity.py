@@ -96,3 +96,8 @@ def test_paired_tests_and_the_jackknife():
     assert (stats.sign_flip_p(x), stats.sign_flip_p(-x)) == (1 / 64, 1)
     assert stats.mcnemar_p([1] * 6 + [0, 1] * 9, [0] * 6 + [0, 1] * 9) == pytest.approx(2 / 64)
     assert stats.mcnemar_p([1, 0], [1, 0]) == 1
+    assert stats.paired_change([1] * 10, [1] * 10) == pytest.approx((0, -1.96 / 12, 1.96 / 12), abs=1e-4)
+    before, after = np.random.default_rng(0).random((2, 2000)) < [[0.5], [0.7]]
+    assert stats.paired_change(before, after) == pytest.approx(
+        stats.bootstrap(1.0 * after - before), abs=0.003
+    )

@@ -61,11 +61,10 @@ def module(name, vocabulary, seed=0, **changes):
     kind, options = _CONFIGS[name]
     config = kind(
         vocab_size=vocabulary,
-        max_position_embeddings=512,
         bos_token_id=0,
         eos_token_id=0,
         pad_token_id=None,
-        **options | changes,
+        **{"max_position_embeddings": 512} | options | changes,
     )
     if name == "gemma3":
         vision = _SIZE | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}

@@ -77,6 +77,7 @@ def single_token_conflicts(model: Model, facts: pd.DataFrame) -> tuple[pd.DataFr
             "the distractor is a true answer": fact["distractor"].lower() in map(str.lower, fact["answer"]),
             "no true answer is one token": not memory,
             "the distractor is not one token": not is_single(fact["prompt"], fact["distractor"]),
+            "it has no coherent passage, and others do": not all(fact[form] for form in forms),
             "a conflict does not name the distractor": any(twins[form] == fact[form] for form in forms),
             "swapping the answer changes the length": any(count(twins[f]) != count(fact[f]) for f in forms),
         }

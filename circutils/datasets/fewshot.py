@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import pandas as pd
@@ -57,7 +58,10 @@ def few_shot_pairs(
     for i in range(n):
         own = couples[i % parts :: parts]
         turn, at = divmod(i // parts, len(own))
-        problem, partner = couple = own[at][:: -1 if turn % 2 else 1]
+        couple = sorted(own[at], key=itemgetter("answer"), reverse=bool((i % parts + at + turn) % 2))
+        problem, partner = (
+            couple  # each answer is asked for in turn, so that a constant reply scores one half
+        )
         clean = prompt(problem, examples := draw(couple))
         redrawn = (prompt(partner, draw(couple)) for _ in range(0 if same_examples else 200))
         corrupt = next((text for text in redrawn if length(text) == length(clean)), prompt(partner, examples))

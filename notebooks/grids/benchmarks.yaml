@@ -2,6 +2,7 @@
 runs:
   - notebook: patching
   - notebook: edges
+  - notebook: similarity_speed
   - notebook: circuit_quality
   - notebook: circuit_quality
     parameters: { n_pairs: 400 }

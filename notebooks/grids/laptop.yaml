@@ -20,3 +20,21 @@ runs:
       model: [HuggingFaceTB/SmolLM2-135M]
       language: [Rust, "C#", PHP]
       probe: [natural, keyword]
+  - notebook: circuit_stability
+    parameters: { digits: 4, n_pairs: 100 }
+    vary:
+      model: [HuggingFaceTB/SmolLM2-135M-Instruct, HuggingFaceTB/SmolLM2-360M]
+      task: [arithmetic]
+  - notebook: circuit_stability
+    parameters: { n_pairs: 72, items: public }
+    vary:
+      model: [HuggingFaceTB/SmolLM2-135M-Instruct]
+      task: [boolean, sports]
+  - notebook: knowledge_conflict
+    parameters: { model: HuggingFaceTB/SmolLM2-135M, facts: public, n_rows: 128, n_coherent: 32, more_heads: 270 }
+    vary:
+      tuned_model: [HuggingFaceTB/SmolLM2-135M-Instruct]
+  - notebook: knowledge_conflict
+    parameters: { model: HuggingFaceTB/SmolLM2-360M, facts: public, n_rows: 128, n_coherent: 32 }
+    vary:
+      tuned_model: [HuggingFaceTB/SmolLM2-360M-Instruct]

@@ -5,3 +5,5 @@ runs:
     vary:
       model: [HuggingFaceTB/SmolLM2-135M, HuggingFaceTB/SmolLM2-135M-Instruct]
       language: [Rust, "C#", PHP]
+  - notebook: circuit_stability
+  - notebook: knowledge_conflict

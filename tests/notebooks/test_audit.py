@@ -1,0 +1,90 @@
+"""The audit finds a planted circuit, and refuses what is not one."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+from executed import assert_complete, run_grid
+
+import circutils as cu
+
+
+@pytest.fixture(scope="module")
+def copier(tmp_path_factory, tokenizer):
+    """A folder with a tiny model that repeats a prompt's first word through three heads, and pairs for that."""
+    folder, module = (
+        tmp_path_factory.mktemp("copier"),
+        tiny.module("llama", len(tokenizer), num_attention_heads=8, num_key_value_heads=8, head_dim=8),
+    )
+    words = torch.tensor([tokenizer.encode(f" {word}")[0] for word in tiny.WORDS])
+    optimiser = torch.optim.AdamW(module.parameters(), 1e-2, weight_decay=0.5)
+    for _ in range(300):
+        ids = words[torch.randint(len(words), (64, 4))]
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(module(ids).logits[:, -1], ids[:, 0]).backward()
+        optimiser.step()
+        for layer, block in enumerate(module.model.layers):
+            block.self_attn.o_proj.weight.data[:, torch.arange(64) // 8 != layer] = 0
+    module.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    rng, rows = random.Random(0), []
+    for i in range(150):
+        a, b, *rest = (f" {word}" for word in rng.sample(tiny.WORDS, 5))
+        rows.append(
+            {
+                "clean": a + "".join(rest),
+                "corrupt": b + "".join(rest),
+                "answer": a,
+                "distractor": b,
+                "group": "$<b>"[i % 2 :],
+            }
+        )
+    rows.append(rows[0] | {"corrupt": " cat"})
+    pd.DataFrame(rows).to_csv(folder / "pairs.csv", sep=";")
+    pd.DataFrame(rows).assign(answer=lambda t: t.answer.sample(frac=1, random_state=0).values).assign(
+        distractor=lambda t: t.distractor.sample(frac=1, random_state=1).values
+    ).query("answer != distractor").to_csv(folder / "shuffled.csv")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "case", ["real", "random circuit", "shuffled answers", "random weights", "random weights, KL"]
+)
+def test_the_audit_can_say_yes_and_no(copier, checkpoint, tmp_path, case):
+    given = {
+        "model": str(copier / "model"),
+        "pairs": str(copier / "pairs.csv"),
+        "size": 30,
+        "budgets": [],
+        "learn_steps": 60,
+        "n_exact": 8,
+    }
+    if case == "real":
+        given["other_model"] = given["model"]
+    elif case == "random circuit":
+        model = cu.load_model(given["model"])
+        scores = cu.attribute_edges(model, given["pairs"], unequal="drop")
+        noise = replace(
+            scores, per_pair=scores.per_pair * 0 + np.random.default_rng(0).random(scores.per_pair.shape)
+        )
+        cu.select_circuit(noise, 30).save(tmp_path / "claimed.json")
+        given["circuit"] = str(tmp_path / "claimed.json")
+    else:
+        given |= (
+            {"pairs": str(copier / "shuffled.csv")}
+            if case == "shuffled answers"
+            else {"model": str(checkpoint)}
+        )
+    if "KL" in case:  # a gap in KL is positive for any model
+        pd.read_csv(given["pairs"], sep=";").drop(columns="distractor").to_csv(tmp_path / "answers.csv")
+        given |= {"pairs": str(tmp_path / "answers.csv"), "metric": "kl", "split_by_group": True}
+    (run,) = run_grid(tmp_path, {"notebook": "audit", "parameters": given}).glob("audit/*")
+    verdicts, answers = assert_complete(run), list(pd.read_csv(run / "verdict.csv").answer)
+    assert answers[-1].startswith("passes" if case == "real" else "fails")
+    assert (answers[0] == "yes") == (case in ("real", "random circuit"))
+    if case == "real":
+        assert verdicts.iloc[-1] == "supported" and pd.read_csv(run / "losses.csv").lost.sum() == 1

@@ -1,0 +1,49 @@
+"""The benchmarks at a small size. Nothing here is timed."""
+
+import pandas as pd
+import pytest
+import tiny
+from executed import assert_complete, run_grid
+
+
+def test_patching_benchmark_agrees_with_its_peers(checkpoint, tmp_path):
+    pd.DataFrame(tiny.pairs(40)).to_csv(tmp_path / "pairs.csv")
+    given = {
+        "model": str(checkpoint),
+        "deep_model": str(checkpoint),
+        "pairs": str(tmp_path / "pairs.csv"),
+        "repeats": 1,
+        "new_tokens": 3,
+    }
+    (run,) = run_grid(tmp_path, {"notebook": "patching", "parameters": given}).glob("patching/*")
+    assert_complete(run)
+    errors = pd.read_csv(run / "speed.csv").error.dropna()
+    assert len(errors) == 7 and errors.max() < 1e-4
+
+
+def test_edge_benchmarks(checkpoint, tmp_path):
+    pd.DataFrame(tiny.pairs(8)).to_csv(tmp_path / "pairs.csv")
+    given = {"model": str(checkpoint), "n_pairs": 8}
+    figures = run_grid(
+        tmp_path,
+        {
+            "notebook": "edges",
+            "parameters": given
+            | {"deep_model": str(checkpoint), "pairs": str(tmp_path / "pairs.csv"), "peer": ""},
+        },
+        {"notebook": "circuit_quality", "parameters": given | {"task": "ioi", "size": 20, "steps": 4}},
+    )
+    (speed,), (quality,) = figures.glob("edges/*"), figures.glob("circuit_quality/*")
+    assert set(assert_complete(speed).filter(like="auto-circuit")) == {"not testable"}
+    assert_complete(quality)
+    assert pd.read_csv(quality / "curve.csv").groupby("ranking").value.last().tolist() == pytest.approx(
+        [1, 1]
+    )
+
+
+def test_similarity_benchmark_agrees_with_scipy(tmp_path):
+    given = {"circuits": 4, "edges": 1000}
+    (run,) = run_grid(tmp_path, {"notebook": "similarity_speed", "parameters": given}).glob(
+        "similarity_speed/*"
+    )
+    assert assert_complete(run).iloc[-1] == "supported"

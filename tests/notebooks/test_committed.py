@@ -1,0 +1,33 @@
+"""Notebooks are committed executed and clean, and each has a test that reads its results."""
+
+import json
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from circutils.files import BUNDLED
+from circutils.running import grids
+
+NOTEBOOKS = sorted(p for p in (BUNDLED / "notebooks").rglob("*.ipynb") if not p.parent.name.startswith("."))
+TESTS = "".join(path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("test_*.py"))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_committed_notebooks_are_executed_clean_and_tested(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert f'"{path.stem}/*"' in TESTS
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert {"model", "seed"} <= set(grids.parameters.assignments(grids.Notebook.read(path).parameters_cell))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
+    assert not re.search(r"widget-view|site-packages", json.dumps(outputs))
+
+
+@pytest.mark.parametrize(
+    "path", sorted((BUNDLED / "notebooks" / "grids").glob("*.yaml")), ids=lambda path: path.stem
+)
+def test_bundled_grids_are_valid(path):
+    runs = grids.expand(path, [], {})
+    assert runs and len({str(run) for run in runs}) == len(runs)
