@@ -32,7 +32,7 @@ from circutils.tables import Table
 
 _START_PAIRS = 96  # for the first ranking
 _KEPT_BYTES = 1 << 30  # of recorded batches; the rest are recorded again when they come up
-_TEMPERATURE, _LEARNING_RATE, _HUBER = 0.5, 0.1, 0.25
+_TEMPERATURE, _LEARNING_RATE, _HUBER = 0.5, 0.25, 0.25
 
 
 def learn_edges(
