@@ -10,6 +10,7 @@ _EXPORTS = {
     "bridge": ["hook_name", "to_bridge"],
     "claims": ["Claims"],
     "components": ["describe_components", "list_components"],
+    "decomposition": ["decompose", "label_means"],
     "edges.attribution": ["attribute_edges", "node_scores"],
     "edges.circuits": ["Circuit", "read_circuit", "select_circuit"],
     "edges.controls": ["control_circuits"],
@@ -23,11 +24,13 @@ _EXPORTS = {
     "edges.learning": ["learn_circuit", "learn_edges"],
     "edges.patching": ["patch_edges", "patch_paths"],
     "errors": ["InputError"],
+    "labels": ["Classifier", "read_labelled"],
     "metrics": ["token_mass", "top_token_in"],
     "models": ["Model", "load_model"],
     "pairs": ["read_pairs", "split_pairs"],
     "patching": ["patch", "patch_positions"],
     "positions": ["Span"],
+    "replay": ["mixed_precision"],
     "reports": ["Report", "read_runs"],
     "saliency": ["direct_logits", "head_saliency"],
     "scores": ["Scores"],
@@ -36,6 +39,8 @@ _EXPORTS = {
     "storage": ["load_scores"],
     "tables": ["read_table"],
     "tokens": ["preflight", "token_ids"],
+    "tuning.training": ["tune"],
+    "tuning.updates": ["Update", "load_update"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 _SUBMODULES = ["datasets", "plots", "similarity", "stats"]

@@ -1,6 +1,8 @@
 """Where the notebooks, starter data and cache live, and digests of files."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -24,15 +26,21 @@ def cache() -> Path:
     return user_cache_path("circutils", ensure_exists=True)
 
 
-def write_whole(path: str | PathLike[str], content: bytes) -> None:
-    """Write a file so that a failure leaves what was there before."""
+@contextmanager
+def replacing(path: str | PathLike[str]) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` only if the writing succeeds."""
     target = Path(path).expanduser()
     partial = target.with_name(f".{target.name}.partial")
     try:
-        partial.write_bytes(content)
+        yield partial
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_whole(path: str | PathLike[str], content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def digest(path: Path) -> str:

@@ -86,7 +86,7 @@ def _attention(block: Block, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> T
         z = F.scaled_dot_product_attention(q, k, v, mask, scale=block.scaling, enable_gqa=True)
     else:
         k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
-        scores = _cap(q @ k.mT * block.scaling, block.softcap) + mask
+        scores = cap(q @ k.mT * block.scaling, block.softcap) + mask
         z = scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
     return z.transpose(1, 2)
 
@@ -116,16 +116,17 @@ def run_mlp(block: Block, x: Tensor) -> Tensor:
 def unembed(model: Model, x: Tensor, ids: Tensor | None = None) -> Tensor:
     """float32 logits from the last residual stream, for the whole vocabulary or for `ids` alone."""
     norm, head = model.part("final_norm"), model.module.get_output_embeddings()
-    x = norm(x.to(device_of(norm))).to(device_of(head))
-    if ids is not None and (parameters := weights(head)):
-        weight, bias = parameters
-        logits = F.linear(x, weight[ids], None if bias is None else bias[ids])
-    else:
-        logits = linear(head, x)[..., slice(None) if ids is None else ids]
+    x = norm(x.to(device_of(norm))).to(device_of(head), head.weight.dtype)
+    with torch.autocast(x.device.type, enabled=False):  # logits are large, and only their differences count
+        if ids is not None and (parameters := weights(head)):
+            weight, bias = parameters
+            logits = F.linear(x, weight[ids], None if bias is None else bias[ids])
+        else:
+            logits = linear(head, x)[..., slice(None) if ids is None else ids]
     # The multimodal Gemma 3 class ignores its text tower's cap, so the outer config decides.
-    cap = getattr(model.module.config, "final_logit_softcapping", None)
-    return (logits if cap is None else _cap(logits, cap)).float()
+    limit = getattr(model.module.config, "final_logit_softcapping", None)
+    return (logits if limit is None else cap(logits, limit)).float()
 
 
-def _cap(x: Tensor, cap: float) -> Tensor:
-    return torch.tanh(x / cap) * cap
+def cap(x: Tensor, limit: float) -> Tensor:
+    return torch.tanh(x / limit) * limit

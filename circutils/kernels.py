@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from circutils.errors import unknown
+
 if TYPE_CHECKING:
     from circutils.models import Model
 
@@ -52,24 +54,35 @@ def lay_out(module: nn.Module) -> None:
                 parameter.data = parameter.data.clone()
 
 
-def linear(module: nn.Module, x: Tensor, activation: nn.Module | None = None) -> Tensor:
-    """`activation(module(x))`, by the fastest route that gives the same numbers. Weights get no gradient."""
+def linear(module: Any, x: Tensor, activation: nn.Module | None = None) -> Tensor:
+    """`activation(module(x))`, by the fastest route that gives the same numbers.
+
+    Weights get a gradient only if the module is in training mode.
+    """
     kind = type(activation).__name__ if activation is not None and is_plain(activation) else ""
     if not (parameters := weights(module)):
         y = module(x.contiguous())
+    elif module.training and module.weight.requires_grad:
+        y = _Product.apply(
+            x, module.weight if isinstance(module, nn.Linear) else module.weight.T, module.bias
+        )
     elif x.requires_grad:
         y = _Product.apply(x, *parameters)
     elif kind in _FUSED and _uses_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x, *parameters, *_FUSED[kind])
     else:
         y = _product(x, *parameters)
-    if kind in _TANH_GELU:
-        return F.gelu(y, approximate="tanh")
-    return y if activation is None else activation(y)
+    return y if activation is None else activate(activation, y)
+
+
+def activate(activation: nn.Module, x: Tensor) -> Tensor:
+    is_gelu = type(activation).__name__ in _TANH_GELU and is_plain(activation)
+    return F.gelu(x, approximate="tanh") if is_gelu else activation(x)
 
 
 def _uses_onednn(x: Tensor) -> bool:
-    return _ONEDNN and bool(torch.backends.mkldnn.enabled) and x.is_cpu and x.dtype == torch.float32
+    enabled = _ONEDNN and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
+    return enabled and x.is_cpu and x.dtype == torch.float32
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -79,16 +92,44 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
-    """A product that is differentiated in its input alone, so that no activation is kept for it."""
+    """A product that keeps its input only if the weight needs a gradient."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.weight = weight
+        if torch.is_autocast_enabled(x.device.type):
+            x, weight = (part.to(torch.get_autocast_dtype(x.device.type)) for part in (x, weight))
+        context.save_for_backward(x if context.needs_input_grad[1] else None, weight)
         return _product(x, weight, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _product(gradient, context.weight.T, None), None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs, flat = context.saved_tensors, context.needs_input_grad, gradient.flatten(0, -2)
+        return (
+            _product(gradient, weight.T, None) if needs[0] else None,
+            _product(flat.T, x.flatten(0, -2).T, None) if needs[1] else None,
+            flat.sum(0) if needs[2] else None,
+        )
+
+
+def compute_dtype(model: "Model", precision: str) -> torch.dtype:
+    """What `precision` means for this model: `"auto"` is bfloat16 where the hardware has it."""
+    if precision not in ("auto", "float32", "bfloat16"):
+        raise unknown("precision", precision, ("auto", "float32", "bfloat16"))
+    if model.dtype != torch.float32:
+        return model.dtype
+    if precision != "auto":
+        return getattr(torch, precision)
+    kind = model.module.device.type
+    on_cpu = kind == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    on_gpu = kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if on_cpu or on_gpu else torch.float32
+
+
+def autocast(model: "Model", dtype: torch.dtype) -> torch.autocast:
+    half = dtype != torch.float32
+    return torch.autocast(
+        model.module.device.type, dtype if half else None, enabled=half, cache_enabled=False
+    )
 
 
 def pass_tokens(model: "Model") -> int:

@@ -40,10 +40,10 @@ class Readout:
     def log_probabilities(self) -> Tensor:
         return self.logits.log_softmax(-1)
 
-    def sides(self, normalised: bool) -> tuple[Tensor, Tensor]:
-        """The log of the total probability of the whole answers, and of the distractors: [rows, copies].
+    def candidates(self, normalised: bool) -> Tensor:
+        """The log-probability of each whole answer and distractor: [rows, candidates, copies].
 
-        Unless `normalised`, both may be off by one constant, which spares the rest of the vocabulary.
+        Unless `normalised`, all may be off by one constant, which spares the rest of the vocabulary.
         """
         batch, rows = self.batch, torch.arange(len(self.residual))[:, None, None]
         ids, targets = batch.targets.unique(return_inverse=True)
@@ -51,8 +51,15 @@ class Readout:
         if first < batch.reads:
             table = table - F.pad(self.unembed(slice(first, None)).logsumexp(-1), (first, 0))[..., None]
         tokens = table[rows, :, batch.sources, targets]  # [rows, candidates, tokens, copies]
-        whole, sides = (tokens * batch.real[..., None].to(tokens)).sum(2), batch.sides[..., None].to(tokens)
-        answer, distractor = (whole.masked_fill(sides != side, -torch.inf).logsumexp(1) for side in (1, -1))
+        return (tokens * batch.real[..., None].to(tokens)).sum(2)
+
+    def sides(
+        self, normalised: bool, combine: Callable[..., Tensor] = torch.logsumexp
+    ) -> tuple[Tensor, Tensor]:
+        """The log of the total probability of the answers, and of the distractors: [rows, copies]."""
+        whole = self.candidates(normalised)
+        sides = self.batch.sides[..., None].to(whole)
+        answer, distractor = (combine(whole.masked_fill(sides != side, -torch.inf), 1) for side in (1, -1))
         return answer, distractor
 
 
@@ -71,6 +78,16 @@ MetricLike = str | Metric | Callable[..., Tensor]
 
 def _logit_difference(readout: Readout) -> Tensor:
     return torch.sub(*readout.sides(normalised=False))
+
+
+def _correct(readout: Readout) -> Tensor:
+    return torch.gt(*readout.sides(normalised=False, combine=torch.amax)).float()
+
+
+def _margin(readout: Readout) -> Tensor:
+    return torch.sub(
+        *readout.sides(False, lambda whole, axis: whole.masked_fill(whole.isinf(), torch.nan).nanmean(axis))
+    )
 
 
 def _probability_difference(readout: Readout) -> Tensor:
@@ -92,6 +109,8 @@ _BOTH = ("answer", "distractor")
 METRICS = {
     "logit_diff": Metric("logit difference", _logit_difference, _BOTH),
     "prob_diff": Metric("probability difference", _probability_difference, _BOTH),
+    "correct": Metric("accuracy", _correct, _BOTH),
+    "margin": Metric("margin over the mean distractor", _margin, _BOTH),
     "log_prob": Metric("log-probability of the answer", lambda r: r.sides(normalised=True)[0], ("answer",)),
     "kl": Metric("−KL from the clean run", _negative_kl, needs_clean=True),
     "answer_kl": Metric(

@@ -42,7 +42,13 @@ def _read(source: Table, required: list[str]) -> pd.DataFrame:
     for name in required:
         if len(empty := table.index[table[name].isna()]):
             raise InputError(f"The {name!r} prompt is empty in rows {listing(empty)} (from 0): fill it in.")
-    readers = {"clean": _prompt, "corrupt": _prompt, "group": _text, "answer": _answer, "distractor": _answer}
+    readers = {
+        "clean": _prompt,
+        "corrupt": _prompt,
+        "group": as_text,
+        "answer": _answer,
+        "distractor": _answer,
+    }
     for name in table.columns.intersection(list(readers)):
         cells = [None if cell is None else readers[name](cell) for cell in table[name]]
         table[name] = pd.Series(cells, index=table.index, dtype=object)
@@ -55,7 +61,7 @@ def _prompt(cell: Any) -> str:
         text := json.dumps(list(cell), ensure_ascii=False, default=str)
     ):
         return text
-    return _text(cell)
+    return as_text(cell)
 
 
 def as_messages(prompt: str) -> list[dict[str, str]] | None:
@@ -70,7 +76,7 @@ def as_messages(prompt: str) -> list[dict[str, str]] | None:
     return None
 
 
-def _text(cell: Any) -> str:
+def as_text(cell: Any) -> str:
     if not pd.api.types.is_scalar(cell):
         raise InputError(f"{cell!r:.60} is not text: give each prompt and answer as a string.")
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
@@ -82,14 +88,14 @@ def alternatives(cell: Any) -> list[str]:
         with suppress(json.JSONDecodeError):
             cell = json.loads(cell, parse_int=str, parse_float=str)
     items = cell if isinstance(cell, list | tuple | set | frozenset | np.ndarray) else [cell]
-    return [text for text in map(_text, items) if text]
+    return [text for text in map(as_text, items) if text]
 
 
 def _answer(cell: Any) -> str | tuple[str, ...] | None:
     texts = alternatives(cell)
     return (
         texts[0]
-        if pd.api.types.is_scalar(cell) and texts == [_text(cell)]
+        if pd.api.types.is_scalar(cell) and texts == [as_text(cell)]
         else tuple(sorted(set(texts))) or None
     )
 

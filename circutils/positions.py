@@ -12,7 +12,8 @@ from circutils.errors import InputError, listing, unknown
 from circutils.models import Model
 from circutils.tokens import Example
 
-_NAMED = ("all", "last", "unchanged")  # the last: where a pair's two prompts have the same token
+_FIXED: dict[str, "Selection"] = {"all": slice(0, None), "last": (-1,), "after_first": slice(1, None)}
+_NAMED = (*_FIXED, "between", "unchanged")
 Positions = Any  # one of those, indices, or for each row indices, a mask, a text or a Span
 # Indices into one prompt, negative from its end; or a slice, for every token from one on, the answers' too.
 Selection = tuple[int, ...] | slice
@@ -33,7 +34,9 @@ def select(model: Model, examples: list[Example], positions: Positions) -> list[
             raise unknown("positions", positions, _NAMED)
         if positions == "unchanged":
             return [tuple(i for i, a in enumerate(e.clean) if e.corrupt[i : i + 1] == (a,)) for e in examples]
-        return [slice(0, None) if positions == "all" else (-1,)] * len(examples)
+        if positions == "between":
+            return [tuple(range(1, len(e.clean) - 1)) for e in examples]
+        return [_FIXED[positions]] * len(examples)
     if isinstance(positions, pd.Series):
         if not {e.row for e in examples} <= set(positions.index):
             raise InputError(

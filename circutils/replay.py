@@ -20,7 +20,7 @@ from circutils.batching import PADDING, PROMPT, Batch, Tokens
 from circutils.edits import Activations, Edits, first_layers, membership
 from circutils.errors import InputError
 from circutils.forward import Frame, KeysValues, attend, embed, feed_forward, project, unembed
-from circutils.kernels import is_plain
+from circutils.kernels import autocast, compute_dtype, is_plain
 from circutils.models import Model
 from circutils.tokens import Example
 
@@ -123,11 +123,20 @@ def reading(model: Model) -> Iterator[None]:
             module.training = False
         with torch.no_grad():
             if not model.verified or not all(map(is_plain, modules)):
-                _verify(model)
+                with autocast(model, torch.float32):
+                    _verify(model)
             yield
     finally:
         for module in training:
             module.training = True
+
+
+def mixed_precision(model: Model, precision: str = "auto") -> torch.autocast:
+    """A context in which a float32 model's blocks multiply in bfloat16: faster, to about two digits.
+
+    `"auto"` does so only where the hardware has bfloat16. Use it for accuracies, not for small effects.
+    """
+    return autocast(model, compute_dtype(model, precision) if model.dtype == torch.float32 else torch.float32)
 
 
 def _verify(model: Model) -> None:

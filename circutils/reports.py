@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from circutils import checkpoints, parameters, provenance
 from circutils.claims import Claims
 from circutils.errors import InputError
 from circutils.plots import THEME
+from circutils.resuming import Steps
 from circutils.tables import read_csv, write_csv
 
 
@@ -34,7 +35,16 @@ class Report:
         self.folder = Path(self.parameters.get("out") or Path("results", name, own_name))
         self.folder.mkdir(parents=True, exist_ok=True)
         self._figures: dict[str, str] = {}
+        self._steps = Steps({"notebook": name} | self.parameters | self._revisions, namespace["In"])
         mpl.rcParams.update(THEME)
+
+    def resumable(self, *inputs: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Decorate a slow function that returns a table or an `Update`, so that an interrupted run need not redo it.
+
+        A result is reused if the parameters, models, package, cells executed so far, `inputs` (the data that the
+        function reads) and its arguments are all the same. A table comes back as it would from a CSV file.
+        """
+        return lambda function: self._steps.resumable(function, inputs)
 
     def table(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
         """Save `NAME.csv`, with the index if that is named, and return the table for display."""
@@ -57,6 +67,7 @@ class Report:
         provenance.write_record(
             self.folder, self.name, self.parameters, self._revisions, seconds, figures=self._figures
         )
+        self._steps.forget()
         return claims
 
     def _path(self, name: str, suffix: str) -> Path:

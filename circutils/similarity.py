@@ -53,7 +53,7 @@ def similarities(
     table = circuits.per_pair if isinstance(circuits, Scores) else circuits
     vectors = np.zeros(table.shape[::-1], dtype=np.float32)
     for vector, (label, column) in zip(vectors, table.items(), strict=True):
-        values = column.to_numpy(float)
+        values = column.to_numpy(np.float32 if column.dtype == np.float32 else float)
         if not 0 < np.ptp(values) < np.inf:
             raise InputError(
                 f"The scores of {label!r} are all equal, or incomplete: there is nothing to compare."
@@ -61,7 +61,7 @@ def similarities(
         if measure == "jaccard":
             vector[np.argsort(-np.abs(values), kind="stable")[:top]] = 1
         else:
-            vector[:] = stats.zscore(_ranks(values) if measure == "spearman" else values)
+            vector[:] = _ranks(values) if measure == "spearman" else stats.zscore(values.astype(float))
     parts = np.array_split(vectors, len(table) // _CHUNK + 1, axis=1)
     products = np.sum([part @ part.T for part in parts], axis=0, dtype=float)
     own = products.diagonal()
@@ -70,9 +70,11 @@ def similarities(
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Ties get their mean rank. This needs no stable sort, which makes it several times as fast as scipy's."""
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - counts / 2)[places]
+    """Ranks from −½ to ½. Ties get their mean rank, which needs no stable sort."""
+    order, ranks = values.argsort(), np.empty(len(values), np.float32)
+    bounds = np.flatnonzero(np.diff(values[order], prepend=np.float32(-np.inf), append=np.float32(np.inf)))
+    ranks[order] = np.repeat((bounds[:-1] + bounds[1:]) / (2 * len(values)) - 0.5, np.diff(bounds))
+    return ranks
 
 
 def stability(matrix: pd.DataFrame, rows: Any = slice(None), columns: Any = None) -> float:

@@ -49,6 +49,14 @@ def bootstrap(
     return Estimate(float(statistic(*arrays)), float(low), float(high))
 
 
+def crossed_bootstrap(table: ArrayLike, *, resamples: int = 2000, seed: int = 0) -> Estimate:
+    """The mean of a table of seeds by items, with a 95% interval from resampling both."""
+    values, rng = np.asarray(table, dtype=float), np.random.default_rng(seed)
+    rows, columns = (rng.multinomial(n, np.full(n, 1 / n), resamples) / n for n in values.shape)
+    low, high = np.quantile((rows @ values * columns).sum(1), [0.025, 0.975])
+    return Estimate(float(values.mean()), float(low), float(high))
+
+
 def proportion(successes: ArrayLike, confidence: float = 0.95) -> Estimate:
     """The share of true values with its Wilson interval, which has width even when all values agree."""
     values = np.asarray(successes, dtype=bool)

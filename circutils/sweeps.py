@@ -48,6 +48,10 @@ def batches(
     return list(group(lengths, costs or lengths, kernels.batch_tokens(model), batch_size or _MOST_ROWS))
 
 
+def copies_per_pass(model: Model, rows: int, width: int) -> int:
+    return max(1, min(kernels.pass_tokens(model) // (rows * width), _MOST_COLUMNS // width))
+
+
 def progress(steps: Iterable[T], unit: str = "batch") -> Iterable[T]:
     """`steps`, with a progress bar if they take a while."""
     return tqdm(steps, unit=unit, delay=3, leave=False)
@@ -105,7 +109,7 @@ def sweep(
                 if not mask.any():
                     continue
                 edits = Edits(members, mask[:, -width:], values, change.keep, gains)
-                step = max(1, min(kernels.pass_tokens(model) // (len(rows) * width), _MOST_COLUMNS // width))
+                step = copies_per_pass(model, len(rows), width)
                 for copies in progress([slice(i, i + step) for i in range(0, len(distinct), step)], "pass"):
                     residual = replay(model, run, edits[copies], batch.reads)
                     found = evaluate(metric, Readout(model, batch, table, residual, clean))

@@ -90,6 +90,10 @@ def _example(model: Model, label: Any, row: dict[str, Any], score: tuple[str, ..
     return Example(label, clean, prompt, _encode(model, corrupt, corrupt_chat) if corrupt else (), *scored)
 
 
+def prompt_ids(model: Model, text: str) -> Ids:
+    return _encode(model, *_render(model, text))
+
+
 def _render(model: Model, text: str) -> tuple[str, bool]:
     """A prompt as the tokenizer gets it, and whether a chat template has written its special tokens."""
     messages = as_messages(text) or ([{"role": "user", "content": text}] if model.chat and text else None)

@@ -116,3 +116,12 @@ def pairs(n=5, seed=0, *, unequal=False, long_answers=False):
             }
         )
     return rows
+
+
+def labelled(n=9, seed=0, labels=("cat", "dog", "bird")):
+    """Texts of 2 to 10 words, each of which starts with its label."""
+    rng = random.Random(seed)
+    return [
+        {"text": " ".join([label, *rng.choices(WORDS[3:], k=rng.randint(1, 9))]), "label": label}
+        for label in (labels * n)[:n]
+    ]

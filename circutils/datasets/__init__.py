@@ -4,6 +4,7 @@ from circutils.datasets.code import humaneval, xlcost
 from circutils.datasets.facts import paraconflict, read_facts, single_token_conflicts
 from circutils.datasets.fewshot import few_shot_pairs
 from circutils.datasets.ioi import ioi
+from circutils.datasets.labelled import emot, indonesian_wikipedia, nusax, sib200, xnli
 from circutils.datasets.reasoning import addition, boolean, sports
 from circutils.datasets.sources import starter
 from circutils.datasets.tasks import TASKS, task
@@ -12,14 +13,19 @@ __all__ = [
     "TASKS",
     "addition",
     "boolean",
+    "emot",
     "few_shot_pairs",
     "humaneval",
+    "indonesian_wikipedia",
     "ioi",
+    "nusax",
     "paraconflict",
     "read_facts",
+    "sib200",
     "single_token_conflicts",
     "sports",
     "starter",
     "task",
     "xlcost",
+    "xnli",
 ]

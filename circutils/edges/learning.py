@@ -5,6 +5,7 @@
 3. Pass the gradient straight through that choice, by a sigmoid around the k-th score, less the part that
    would move all scores together.
 4. Minimise the Huber distance to the full model's metric pair by pair, so that overshooting earns nothing.
+5. That distance alone favours circuits that fall short, so also penalise the running mean of the signed error.
 
 Related work: Edge Pruning (arXiv 2406.16778) and MAttr (arXiv 2609.25518).
 """
@@ -33,6 +34,7 @@ from circutils.tables import Table
 _START_PAIRS = 96  # for the first ranking
 _KEPT_BYTES = 1 << 30  # of recorded batches; the rest are recorded again when they come up
 _TEMPERATURE, _LEARNING_RATE, _HUBER = 0.5, 0.25, 0.25
+_BIAS_WEIGHT, _BIAS_STEPS = 2.0, 20
 
 
 def learn_edges(
@@ -69,6 +71,7 @@ def learn_edges(
         optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
         groups, kept, gaps = task.groups(batch_size), dict[int, tuple[Paired, Any]](), list[float]()
         weights = np.array([len(rows) for rows in groups]) / len(task.table)
+        bias = 0.0
         for step in progress(range(steps), "step"):
             at = rng.choice(len(groups), p=weights)
             paired, full = kept.get(at) or _recorded(task, groups[at], gaps)
@@ -83,7 +86,10 @@ def learn_edges(
                     paired.read(run_circuit(task, paired, mask.numpy(), soft * edges)[:, None])
                 )
                 gap = max(sum(gaps) / len(gaps), 1e-9)
-                loss = F.huber_loss(value / gap, full.to(value) / gap, delta=_HUBER)
+                error = (value - full.to(value)) / gap
+                loss = F.huber_loss(error, torch.zeros_like(error), delta=_HUBER)
+                loss = loss + _BIAS_WEIGHT * bias * error.mean()
+                bias += (error.mean().item() - bias) / _BIAS_STEPS
                 gradient = gradient_of(task, loss, [soft])[0][edges]
             gate = torch.sigmoid((scores - best.values[-2:].mean()) / _TEMPERATURE)
             slope = gate * (1 - gate)

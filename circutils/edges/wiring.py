@@ -18,22 +18,21 @@ class Wiring:
     def __init__(self, model: Model, block: Block) -> None:
         self.model, self.block = model, block
 
-    def _matrix(self, module: nn.Module, width: int) -> tuple[Tensor, Tensor]:
+    def matrix(self, module: nn.Module, width: int) -> tuple[Tensor, Tensor]:
         """A projection's matrix, [in, out], and bias. One with an adapter or a hook is read off its outputs."""
         if parameters := weights(module):
             weight, bias = parameters
             return weight.T, weight.new_zeros(len(weight)) if bias is None else bias
         with torch.no_grad():
-            outputs = module(
-                torch.eye(width + 1, width, dtype=self.model.dtype, device=self.block.device)[None]
-            )[0]
+            dtype = next(module.parameters()).dtype
+            outputs = module(torch.eye(width + 1, width, dtype=dtype, device=self.block.device)[None])[0]
         return outputs[:-1] - outputs[-1], outputs[-1]
 
     @cached_property
     def reads(self) -> list[tuple[Tensor, Tensor]]:
         """For q, k and v: matrices [heads, width, head width] and biases [heads, head width]."""
         matrices, biases = zip(
-            *(self._matrix(module, self.model.width) for module in self.block.qkv), strict=True
+            *(self.matrix(module, self.model.width) for module in self.block.qkv), strict=True
         )
         parts = zip(self.block.split_qkv(list(matrices)), self.block.split_qkv(list(biases)), strict=True)
         return [(matrix.transpose(0, 1), bias) for matrix, bias in parts]
@@ -41,7 +40,7 @@ class Wiring:
     @cached_property
     def writes(self) -> tuple[Tensor, Tensor]:
         """The output matrix, [heads, head width, width], and the bias that the heads share."""
-        matrix, bias = self._matrix(self.block.out, self.model.n_heads * self.model.head_width)
+        matrix, bias = self.matrix(self.block.out, self.model.n_heads * self.model.head_width)
         if self.block.attention_post_norm is not None:
             if bias.any():
                 raise InputError(

@@ -1,0 +1,1 @@
+"""Fine-tuning of chosen heads, and the baselines that it is compared with."""
