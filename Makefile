@@ -20,7 +20,7 @@ lint: $(ENV)
 
 # Execute NOTEBOOK in place, the way it is committed.
 notebook: $(ENV)
-	TQDM_DISABLE=1 $(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False $(NOTEBOOK)
+	TQDM_DISABLE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False $(NOTEBOOK)
 
 # auto-circuit, for the edges benchmark. It needs older libraries than circutils does.
 peer:

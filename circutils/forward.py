@@ -10,7 +10,7 @@ from torch import Tensor
 
 from circutils.architectures import Block, device_of
 from circutils.batching import Tokens
-from circutils.kernels import is_plain, linear, weights
+from circutils.kernels import attention_dtype, is_plain, linear, weights
 from circutils.models import Model
 
 KeysValues = tuple[Tensor, Tensor]  # each [rows, columns, K/V heads, head width]
@@ -81,14 +81,18 @@ def attend(
 
 
 def _attention(block: Block, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-    if block.softcap is None:
-        z = F.scaled_dot_product_attention(q, k, v, mask, scale=block.scaling, enable_gqa=True)
-    else:
-        k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
-        scores = cap(q @ k.mT * block.scaling, block.softcap) + mask
-        z = scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
-    return z.transpose(1, 2)
+    dtype, working = v.dtype, attention_dtype(v)
+    q, k, v = (part.transpose(1, 2).to(working) for part in (q, k, v))
+    with torch.autocast(q.device.type, enabled=False):
+        if block.softcap is None:
+            z = F.scaled_dot_product_attention(
+                q, k, v, mask.to(working), scale=block.scaling, enable_gqa=True
+            )
+        else:
+            k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+            scores = cap(q @ k.mT * block.scaling, block.softcap) + mask
+            z = scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+    return z.transpose(1, 2).to(dtype)
 
 
 def feed_forward(block: Block, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:

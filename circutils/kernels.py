@@ -111,6 +111,11 @@ class _Product(torch.autograd.Function):
         )
 
 
+def attention_dtype(values: Tensor) -> torch.dtype:
+    """On a CPU, torch's attention is several times slower in half precision than in float32."""
+    return torch.float32 if values.is_cpu else values.dtype
+
+
 def compute_dtype(model: "Model", precision: str) -> torch.dtype:
     """What `precision` means for this model: `"auto"` is bfloat16 where the hardware has it."""
     if precision not in ("auto", "float32", "bfloat16"):

@@ -188,7 +188,7 @@ def curves(
             ax.xaxis.set_minor_formatter("")
         if pd.api.types.is_integer_dtype(table["value"]):
             ax.yaxis.set_major_locator(MaxNLocator(integer=True))
-        if 0 < table[x].nunique() <= 8:
+        if 0 < table[x].nunique() <= 8 and (joined or pd.api.types.is_integer_dtype(table[x])):
             ax.set_xticks(sorted(table[x].unique()))
         if hue and len(table):
             legend_below(ax, table[hue].nunique())

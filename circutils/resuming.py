@@ -10,7 +10,6 @@ import pandas as pd
 
 from circutils import provenance
 from circutils.files import cache, replacing
-from circutils.tables import read_csv, write_csv
 
 
 class Steps:
@@ -31,7 +30,9 @@ class Steps:
             if not (found := list(self.folder.glob(f"{key}.*"))):
                 found = [self._store(key, function(*arguments))]
             if found[0].suffix == ".csv":
-                return read_csv(found[0])
+                return pd.read_csv(
+                    found[0], keep_default_na=False, na_values=[""], float_precision="round_trip"
+                )
             from circutils.tuning.updates import load_update  # a notebook without a model never loads torch
 
             return load_update(found[0])
@@ -44,7 +45,7 @@ class Steps:
             result.save(path := self.folder / f"{key}.safetensors")
             return path
         with replacing(path := self.folder / f"{key}.csv") as partial:
-            write_csv(result.reset_index(drop=not any(result.index.names)), partial)
+            result.to_csv(partial, index=any(result.index.names))
         return path
 
     def forget(self) -> None:

@@ -1,5 +1,6 @@
 """Run many interventions on many prompts: the loop under patching, ablation, scaling and steering."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -53,8 +54,8 @@ def copies_per_pass(model: Model, rows: int, width: int) -> int:
 
 
 def progress(steps: Iterable[T], unit: str = "batch") -> Iterable[T]:
-    """`steps`, with a progress bar if they take a while."""
-    return tqdm(steps, unit=unit, delay=3, leave=False)
+    """`steps`, with a progress bar if they take a while. tqdm's own switch does not reach its notebook bars."""
+    return tqdm(steps, unit=unit, delay=3, leave=False, disable=bool(os.environ.get("TQDM_DISABLE")))
 
 
 def sweep(

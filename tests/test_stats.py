@@ -71,3 +71,10 @@ def test_correlation_is_pearsons_and_survives_samples_that_do_not_vary():
     found = stats.correlation(a, a + b)
     assert found.low < found.value == pytest.approx(np.corrcoef(a, a + b)[0, 1]) and found.value < found.high
     assert stats.correlation([0, 0, 0, 1], [0, 0, 0, 2]) == pytest.approx((1, 0, 1))
+
+
+def test_a_crossed_bootstrap_feels_both_seeds_and_items():
+    noise = np.random.default_rng(0).normal(size=400)
+    for table in (noise[None].repeat(3, 0), noise[:, None].repeat(3, 1)):
+        value, low, high = stats.crossed_bootstrap(table)
+        assert low < value < high and high - low == pytest.approx(3.92 * noise.std() / 20, rel=0.1)

@@ -44,7 +44,8 @@ def test_steps_match_a_full_backward_pass_with_gradient_masks(any_model, what, m
     )
     after, plain = tuned_state(any_model, update), copy.deepcopy(any_model.module)
     optimiser, losses = torch.optim.AdamW(plain.parameters(), 2e-3, weight_decay=0), []
-    for _ in range(4):
+    for step in range(4):
+        optimiser.param_groups[0]["lr"] = 2e-3 * (1 - step / 3)
         losses.append(plain_loss(plain, any_model.tokenizer, prompts))
         losses[-1].backward()
         for name, parameter in plain.named_parameters():
@@ -100,7 +101,7 @@ def test_saved_updates_and_models_give_the_same_logits(tokenizer, architecture, 
     )
     prompts, before, ids = prompts_for(model), state(model), torch.arange(40, 50)[None]
     options = {"learning_rate": 5e-3, "precision": "float32"}
-    update, longer = (cu.tune(model, prompts, what, epochs=n, **options) for n in (3, 4))
+    update, longer = (cu.tune(model, prompts, what, epochs=n, **options) for n in (1, 2))
     update.notes["labels"] = ["é", "b"]
     update.save(tmp_path / "update.safetensors")
     update.save_pretrained(model, tmp_path / "tuned")

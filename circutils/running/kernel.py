@@ -25,7 +25,8 @@ def execute(notebook: Path, executed: Path, log: Path, parameters: Mapping[str, 
                 return KernelSpec(argv=command, language="python", display_name="Python")
 
             async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-                quiet = os.environ | {"TQDM_DISABLE": "1"}  # nobody is watching the kernel's own bars
+                # Nobody is watching the kernel's own bars.
+                quiet = os.environ | {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
                 await super().start_kernel(**options | {"stdout": file, "stderr": file, "env": quiet})
 
         try:

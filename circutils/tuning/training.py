@@ -25,7 +25,7 @@ from circutils.tokens import Example, tokenize
 from circutils.tuning.trainees import Trainee
 from circutils.tuning.updates import Update, probe
 
-_RATES = {"full": 5e-5, "lora": 1e-3, "slices": 2e-3}
+_RATES = {"full": 5e-5, "lora": 1e-3, "slices": 1e-3}
 _NO_TARGET = -1
 
 
@@ -50,7 +50,7 @@ def tune(
     with every norm if `norms`; an empty list trains the norms alone. A key or value that several heads share trains
     for all of them, which `projections="qo"` avoids. Circuit-targeted tuning is from Nur'aini et al. (arXiv 2601.08146).
 
-    The optimiser is AdamW at a constant rate, with gradients clipped to norm 1, and there is no dropout. A step costs
+    The optimiser is AdamW at a rate that falls linearly to 0, with gradients clipped to norm 1, and there is no dropout. A step costs
     about two forward passes, or three for `"full"`.
     """
     table = read_prompts(prompts)
@@ -86,6 +86,7 @@ def tune(
                 raise InputError(
                     f"Training diverged at step {len(losses)}: use a learning_rate below {rate:g}."
                 )
+            optimiser.param_groups[0]["lr"] = rate * (1 - (len(losses) - 1) / len(steps))
             optimiser.step()
             optimiser.zero_grad()
     del optimiser

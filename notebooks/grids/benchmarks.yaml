@@ -3,6 +3,9 @@ runs:
   - notebook: patching
   - notebook: edges
   - notebook: similarity_speed
+  - notebook: tuning_speed
+    vary:
+      precision: [float32, bfloat16]
   - notebook: circuit_quality
   - notebook: circuit_quality
     parameters: { n_pairs: 400 }

@@ -23,7 +23,7 @@ runs:
   - notebook: circuit_stability
     parameters: { digits: 4, n_pairs: 100 }
     vary:
-      model: [HuggingFaceTB/SmolLM2-135M-Instruct, HuggingFaceTB/SmolLM2-360M]
+      model: [HuggingFaceTB/SmolLM2-135M-Instruct, HuggingFaceTB/SmolLM2-135M]
       task: [arithmetic]
   - notebook: circuit_stability
     parameters: { n_pairs: 72, items: public }
@@ -35,6 +35,31 @@ runs:
     vary:
       tuned_model: [HuggingFaceTB/SmolLM2-135M-Instruct]
   - notebook: knowledge_conflict
-    parameters: { model: HuggingFaceTB/SmolLM2-360M, facts: public, n_rows: 128, n_coherent: 32 }
+    parameters: { model: HuggingFaceTB/SmolLM2-360M, facts: public, n_rows: 128, n_coherent: 16 }
     vary:
       tuned_model: [HuggingFaceTB/SmolLM2-360M-Instruct]
+  - notebook: circuit_tuning
+    parameters: { data: public, n_competence: 64, sizes: [25, 50], n_seeds: 3, n_retention: 120, n_perturbed: 50, n_everywhere: 2 }
+    vary:
+      model: [HuggingFaceTB/SmolLM2-135M]
+      target: [Indonesian]
+  - notebook: circuit_tuning
+    parameters:
+      data: public
+      source: Indonesian
+      n_competence: 256
+      competence_rate: 0.00005
+      n_discovery: 24
+      methods: [circuit, random heads, LoRA, full]
+      sizes: [50]
+      n_seeds: 1
+      n_retention: 120
+      n_perturbed: 50
+    vary:
+      model: [HuggingFaceTB/SmolLM2-360M-Instruct]
+      target: [Javanese]
+  - notebook: circuit_tuning
+    parameters: { task: nli, n_competence: 249, methods: [circuit, full], sizes: [48], n_seeds: 1, n_retention: 120 }
+    vary:
+      model: [HuggingFaceTB/SmolLM2-135M]
+      target: [Spanish]

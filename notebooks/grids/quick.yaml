@@ -7,3 +7,5 @@ runs:
       language: [Rust, "C#", PHP]
   - notebook: circuit_stability
   - notebook: knowledge_conflict
+  - notebook: circuit_tuning
+  - notebook: label_text

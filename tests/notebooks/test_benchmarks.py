@@ -47,3 +47,10 @@ def test_similarity_benchmark_agrees_with_scipy(tmp_path):
         "similarity_speed/*"
     )
     assert assert_complete(run).iloc[-1] == "supported"
+
+
+def test_tuning_benchmark_agrees_with_gradient_masks(checkpoint, tmp_path):
+    pd.DataFrame(tiny.labelled(16)).to_csv(tmp_path / "texts.csv")
+    given = {"model": str(checkpoint), "texts": str(tmp_path / "texts.csv"), "n_texts": 16}
+    (run,) = run_grid(tmp_path, {"notebook": "tuning_speed", "parameters": given}).glob("tuning_speed/*")
+    assert assert_complete(run).iloc[-1] == "supported"
