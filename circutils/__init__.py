@@ -30,7 +30,7 @@ _EXPORTS = {
     "pairs": ["read_pairs", "split_pairs"],
     "patching": ["patch", "patch_positions"],
     "positions": ["Span"],
-    "replay": ["mixed_precision"],
+    "precision": ["mixed_precision"],
     "reports": ["Report", "read_runs"],
     "saliency": ["direct_logits", "head_saliency"],
     "scores": ["Scores"],

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from circutils.errors import unknown
+from circutils.precision import for_product
 
 if TYPE_CHECKING:
     from circutils.models import Model
@@ -88,7 +88,7 @@ def _uses_onednn(x: Tensor) -> bool:
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _uses_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
+    return F.linear(*for_product(x, weight), bias)
 
 
 class _Product(torch.autograd.Function):
@@ -96,8 +96,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if torch.is_autocast_enabled(x.device.type):
-            x, weight = (part.to(torch.get_autocast_dtype(x.device.type)) for part in (x, weight))
+        x, weight = for_product(x, weight, changing=context.needs_input_grad[1])
         context.save_for_backward(x if context.needs_input_grad[1] else None, weight)
         return _product(x, weight, bias)
 
@@ -114,27 +113,6 @@ class _Product(torch.autograd.Function):
 def attention_dtype(values: Tensor) -> torch.dtype:
     """On a CPU, torch's attention is several times slower in half precision than in float32."""
     return torch.float32 if values.is_cpu else values.dtype
-
-
-def compute_dtype(model: "Model", precision: str) -> torch.dtype:
-    """What `precision` means for this model: `"auto"` is bfloat16 where the hardware has it."""
-    if precision not in ("auto", "float32", "bfloat16"):
-        raise unknown("precision", precision, ("auto", "float32", "bfloat16"))
-    if model.dtype != torch.float32:
-        return model.dtype
-    if precision != "auto":
-        return getattr(torch, precision)
-    kind = model.module.device.type
-    on_cpu = kind == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    on_gpu = kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if on_cpu or on_gpu else torch.float32
-
-
-def autocast(model: "Model", dtype: torch.dtype) -> torch.autocast:
-    half = dtype != torch.float32
-    return torch.autocast(
-        model.module.device.type, dtype if half else None, enabled=half, cache_enabled=False
-    )
 
 
 def pass_tokens(model: "Model") -> int:

@@ -20,8 +20,9 @@ from circutils.batching import PADDING, PROMPT, Batch, Tokens
 from circutils.edits import Activations, Edits, first_layers, membership
 from circutils.errors import InputError
 from circutils.forward import Frame, KeysValues, attend, embed, feed_forward, project, unembed
-from circutils.kernels import autocast, compute_dtype, is_plain
+from circutils.kernels import is_plain
 from circutils.models import Model
+from circutils.precision import autocast
 from circutils.tokens import Example
 
 _WORTH_A_PASS = 96  # tokens saved
@@ -129,14 +130,6 @@ def reading(model: Model) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def mixed_precision(model: Model, precision: str = "auto") -> torch.autocast:
-    """A context in which a float32 model's blocks multiply in bfloat16: faster, to about two digits.
-
-    `"auto"` does so only where the hardware has bfloat16. Use it for accuracies, not for small effects.
-    """
-    return autocast(model, compute_dtype(model, precision) if model.dtype == torch.float32 else torch.float32)
 
 
 def _verify(model: Model) -> None:

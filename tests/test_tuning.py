@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import circutils as cu
-from circutils import kernels
+from circutils import kernels, precision
 
 HEADS = ["a1.h0", "a1.h1", "a2.h3"]
 
@@ -130,6 +130,19 @@ def test_bfloat16_follows_float32(any_model, what):
     assert mixed.losses == pytest.approx(exact.losses, rel=0.03) == half.losses
     with half.applied(any_model):
         assert {parameter.dtype for parameter in any_model.module.parameters()} == {torch.bfloat16}
+
+
+def test_rounding_to_bfloat16_keeps_changes_smaller_than_its_steps(model):
+    weight = (0.2 * torch.randn(200, 300, generator=torch.Generator().manual_seed(1))).bfloat16().float().T
+    assert torch.equal(precision.rounded(weight, torch.bfloat16).float(), weight)
+    assert (precision.rounded(weight + 1e-4, torch.bfloat16) - weight).mean() == pytest.approx(1e-4, rel=0.05)
+    layer, x = torch.nn.Linear(200, 300, bias=False).eval(), torch.ones(1, 200)
+    with cu.mixed_precision(model, "bfloat16"), torch.no_grad():
+        outputs = []
+        for change in (0, 1e-4):
+            layer.weight.data = weight + change
+            outputs.append(kernels.linear(layer, x).float())
+    assert (outputs[1] - outputs[0]).mean() == pytest.approx(200e-4, rel=0.1)
 
 
 def test_updates_nest_survive_interruption_and_know_their_base(model):

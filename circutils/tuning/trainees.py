@@ -13,6 +13,7 @@ from circutils.architectures import Block
 from circutils.components import parse
 from circutils.errors import InputError
 from circutils.models import Model
+from circutils.precision import rounded
 from circutils.tuning.updates import Delta, stand_in
 
 
@@ -39,7 +40,7 @@ class Trainee:
         """Keep the blocks' frozen matrices in the dtype of the products, so that no step converts them."""
         for module in self.model.part("blocks").modules():
             if type(module).__name__ in ("Linear", "Conv1D") and not module.weight.requires_grad:
-                module.weight.data = module.weight.data.to(self.dtype)
+                module.weight.data = rounded(module.weight.data, self.dtype)
 
     def free(self, modules: Iterable[nn.Module]) -> None:
         """Train float32 copies of these modules' parameters."""

@@ -19,6 +19,7 @@ from circutils.errors import InputError, listing
 from circutils.forward import Frame, attend, embed, feed_forward, project, unembed
 from circutils.models import Model
 from circutils.pairs import Prompts, read_prompts
+from circutils.precision import autocast, compute_dtype
 from circutils.replay import reading
 from circutils.sweeps import progress
 from circutils.tokens import Example, tokenize
@@ -62,7 +63,7 @@ def tune(
     if model.dtype == torch.float16:
         raise InputError("Gradients underflow in float16: load the model with dtype='bfloat16' or 'float32'.")
     with reading(model):
-        base, trainee = probe(model), Trainee(model, kernels.compute_dtype(model, precision))
+        base, trainee = probe(model), Trainee(model, compute_dtype(model, precision))
     method = _choose(trainee, what, norms, projections, rank, seed)
     trainee.cast_frozen()
     rate = learning_rate or _RATES.get(method, _RATES["slices"])
@@ -78,7 +79,7 @@ def tune(
         for rows in progress(steps, "step"):
             losses.append(0.0)
             for tokens, targets in _packed([examples[i] for i in rows], 2 * kernels.pass_tokens(model)):
-                with kernels.autocast(model, trainee.dtype):
+                with autocast(model, trainee.dtype):
                     loss = _loss(trainee.model, tokens, targets) / len(rows)
                 loss.backward()
                 losses[-1] += loss.item()

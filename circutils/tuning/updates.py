@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from circutils.errors import InputError
 from circutils.files import replacing
 from circutils.models import Model
+from circutils.precision import rounded
 
 FORMAT = 1
 
@@ -37,7 +38,7 @@ class Delta(NamedTuple):
             total.index_add_(axis, torch.as_tensor(index, device=weight.device), values)
         else:
             total += values if self.right is None else values @ self.right.to(weight.device)
-        return total.to(weight.dtype)
+        return rounded(total, weight.dtype)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
