@@ -58,7 +58,7 @@ class Decomposition:
             raise InputError(
                 "Give a share above 0 and up to 1, a prune from 0 to under 1, and a depth of 0 or more."
             )
-        relevance, rows = getattr(self, score).to_series(), {}
+        relevance, rows = getattr(self, score).to_series(), dict[str, tuple[int, float]]()
         count = max(1, int(share * len(relevance) + 1e-9))
         for level in range(depth + 1):
             best = relevance[relevance > 0].drop(list(rows), errors="ignore").nlargest(count)

@@ -60,23 +60,23 @@ class Trainee:
         parts = [
             self.model.part(name) for name in ("embedding", "position_embedding", "blocks", "final_norm")
         ]
-        for module in self.model.module.modules():  # without dropout
+        for (
+            module
+        ) in self.model.module.modules():  # products then give their weights a gradient; dropout stays off
             module.training = type(module).__name__ in ("Linear", "Conv1D")
         self.free(part for part in (*parts, self.model.module.get_output_embeddings()) if part is not None)
 
     def free_heads(self, heads: Iterable[str], projections: str) -> None:
         """Train the rows of q, k and v, and the columns of o, that belong to these heads."""
-        blocks, slices = self.model.blocks(), defaultdict[nn.Module, set[int]](set)
+        blocks, slices = self.model.blocks(), defaultdict[Any, set[int]](set)
         for layer, head in map(parse, heads):
             assert head is not None
             for kind, (module, features) in zip("qkvo", _features(blocks[layer], head), strict=True):
                 if kind in projections:
                     slices[module].update(features.tolist())
         outs = {block.out for block in blocks}
-        for module, features in slices.items():
-            self._add_slice(
-                module, torch.tensor(sorted(features), device=module.weight.device), module in outs
-            )
+        for module, chosen in slices.items():
+            self._add_slice(module, torch.tensor(sorted(chosen), device=module.weight.device), module in outs)
 
     def _add_slice(self, module: Any, index: Tensor, of_input: bool) -> None:
         n_out, n_in = _shape(module)
@@ -124,10 +124,10 @@ class Trainee:
 
 def _shape(module: Any) -> tuple[int, int]:
     """A projection's outputs and inputs. GPT-2 keeps its matrices transposed."""
-    return tuple(module.weight.shape)[:: 1 if isinstance(module, nn.Linear) else -1]  # type: ignore[return-value]
+    return tuple(module.weight.shape)[:: 1 if isinstance(module, nn.Linear) else -1]
 
 
-def _features(block: Block, head: int) -> list[tuple[nn.Module, Tensor]]:
+def _features(block: Block, head: int) -> list[tuple[Any, Tensor]]:
     """For q, k, v and o: the module, and those of its features that the head uses."""
     q, k, v = block.split_qkv([torch.arange(_shape(module)[0]) for module in block.qkv])
     group, own = head // (len(q) // len(k)), torch.arange(block.head_width) + head * block.head_width

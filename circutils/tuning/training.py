@@ -28,6 +28,7 @@ from circutils.tuning.updates import Update, probe
 
 _RATES = {"full": 5e-5, "lora": 1e-3, "slices": 1e-3}
 _NO_TARGET = -1
+_LEAST_COLUMNS = 96  # longer rows pack more evenly, but attention across them costs more
 
 
 def tune(
@@ -51,8 +52,8 @@ def tune(
     with every norm if `norms`; an empty list trains the norms alone. A key or value that several heads share trains
     for all of them, which `projections="qo"` avoids. Circuit-targeted tuning is from Nur'aini et al. (arXiv 2601.08146).
 
-    The optimiser is AdamW at a rate that falls linearly to 0, with gradients clipped to norm 1, and there is no dropout. A step costs
-    about two forward passes, or three for `"full"`.
+    The optimiser is AdamW at a rate that falls linearly to 0, with gradients clipped to norm 1 and no dropout.
+    A step costs about two forward passes, or three for `"full"`.
     """
     table = read_prompts(prompts)
     examples = tokenize(model, table, ("answer",))
@@ -75,7 +76,7 @@ def tune(
         for _ in range(epochs)
         for rows in np.array_split(rng.permutation(len(examples)), math.ceil(len(examples) / batch_size))
     ]
-    with torch.enable_grad():
+    with torch.enable_grad(), autocast(model, torch.float32):  # whatever context the caller is in
         for rows in progress(steps, "step"):
             losses.append(0.0)
             for tokens, targets in _packed([examples[i] for i in rows], 2 * kernels.pass_tokens(model)):
@@ -123,9 +124,9 @@ def _choose(
 def _packed(examples: Sequence[Example], most_tokens: int) -> Iterator[tuple[Tokens, Tensor]]:
     """Rows that hold several examples each, with the token that each column should predict."""
     texts = sorted(((e.clean + e.answers[0], len(e.clean)) for e in examples), key=lambda text: -len(text[0]))
-    rows: list[list[tuple[int, ...]]]
     total = sum(len(ids) - 1 for ids, _ in texts)
-    rows = [[] for _ in range(max(1, min(len(texts), total // max(len(texts[0][0]) - 1, 96))))]
+    count = max(1, min(len(texts), total // max(len(texts[0][0]) - 1, _LEAST_COLUMNS)))
+    rows: list[list[tuple[int, ...]]] = [[] for _ in range(count)]
     for branch, (ids, start) in enumerate(texts, 1):
         row = min(rows, key=len)
         row += [

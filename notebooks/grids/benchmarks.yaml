@@ -12,6 +12,6 @@ runs:
     vary:
       task: [greater-than]
   - notebook: circuit_quality
-    parameters: { model: HuggingFaceTB/SmolLM2-135M, n_pairs: 400, size: 200, steps: 300 }
+    parameters: { model: HuggingFaceTB/SmolLM2-135M, n_pairs: 200, size: 200, steps: 300 }
     vary:
       task: [induction]

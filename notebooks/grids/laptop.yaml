@@ -1,7 +1,7 @@
 # The public data on models that fit a laptop. This grid makes the committed figures.
 runs:
   - notebook: audit
-    parameters: { model: HuggingFaceTB/SmolLM2-135M, other_model: HuggingFaceTB/SmolLM2-135M-Instruct, pairs: induction, size: 200, budgets: [50, 100, 400] }
+    parameters: { model: HuggingFaceTB/SmolLM2-135M, other_model: HuggingFaceTB/SmolLM2-135M-Instruct, pairs: induction, n_pairs: 200, n_exact: 12, size: 200, budgets: [50, 400] }
   - notebook: syntax_circuits
     parameters: &sizes
       programs: public
@@ -26,7 +26,7 @@ runs:
       model: [HuggingFaceTB/SmolLM2-135M-Instruct, HuggingFaceTB/SmolLM2-135M]
       task: [arithmetic]
   - notebook: circuit_stability
-    parameters: { n_pairs: 72, items: public }
+    parameters: { n_pairs: 48, items: public }
     vary:
       model: [HuggingFaceTB/SmolLM2-135M-Instruct]
       task: [boolean, sports]
@@ -39,7 +39,7 @@ runs:
     vary:
       tuned_model: [HuggingFaceTB/SmolLM2-360M-Instruct]
   - notebook: circuit_tuning
-    parameters: { data: public, n_competence: 64, sizes: [25, 50], n_seeds: 3, n_retention: 120, n_perturbed: 50, n_everywhere: 2 }
+    parameters: { data: public, n_competence: 64, sizes: [25, 50], n_seeds: 3, n_retention: 120, n_perturbed: 50, max_tokens: 64 }
     vary:
       model: [HuggingFaceTB/SmolLM2-135M]
       target: [Indonesian]
@@ -55,6 +55,7 @@ runs:
       n_seeds: 1
       n_retention: 120
       n_perturbed: 50
+      max_tokens: 64
     vary:
       model: [HuggingFaceTB/SmolLM2-360M-Instruct]
       target: [Javanese]
