@@ -21,6 +21,7 @@ import torch.nn.functional as F
 
 from circutils.edges.attribution import attribute, gradient_of
 from circutils.edges.circuits import Circuit, Ranking
+from circutils.edges.evaluation import evaluate_circuits
 from circutils.edges.paired import Paired, Task
 from circutils.edges.runs import run_circuit
 from circutils.errors import InputError
@@ -32,6 +33,7 @@ from circutils.sweeps import evaluate, progress
 from circutils.tables import Table
 
 _START_PAIRS = 96  # for the first ranking
+_CANDIDATES, _CHOICE_PAIRS = 12, 192  # circuits that `learn_circuit` chooses among, and on how many pairs
 _KEPT_BYTES = 1 << 30  # of recorded batches; the rest are recorded again when they come up
 _TEMPERATURE, _LEARNING_RATE, _HUBER = 0.5, 0.25, 0.25
 _BIAS_WEIGHT, _BIAS_STEPS = 2.0, 20
@@ -52,16 +54,19 @@ def learn_edges(
 
     Cost: EAP-IG on up to 96 pairs, and for each step a forward and a backward pass on `batch_size` pairs.
     """
-    task, rng = Task(model, pairs, metric, unequal), np.random.default_rng(seed)
+    return _rankings(Task(model, pairs, metric, unequal), sizes, steps, batch_size, seed)[-1]
+
+
+def _rankings(task: Task, sizes: tuple[int, int], steps: int, batch_size: int, seed: int) -> list[Scores]:
+    """The ranking at several steps of the second half of learning, ending with the last."""
+    rng, late = np.random.default_rng(seed), set(np.linspace(steps // 2, steps, _CANDIDATES, dtype=int))
     edges = torch.from_numpy(task.graph.edges)
     if not 1 <= sizes[0] <= sizes[1] or steps < 0:
         raise InputError(
             f"Cannot learn sizes {sizes} in {steps} steps: give a rising pair of sizes from 1, and 0 or more steps."
         )
-    few = Task(
-        model, task.table.sample(min(_START_PAIRS, len(task.table)), random_state=seed), metric, unequal
-    )
-    with reading(model):
+    few = Task(task.model, _sample(task, _START_PAIRS, seed), task.metric, "refuse")
+    with reading(task.model):
         start = attribute(few, [0.1, 0.3, 0.5, 0.7, 0.9], None, None)
         scores = (
             -torch.tensor(start.to_series().abs().rank(method="first", ascending=False).to_numpy())
@@ -71,8 +76,9 @@ def learn_edges(
         optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
         groups, kept, gaps = task.groups(batch_size), dict[int, tuple[Paired, Any]](), list[float]()
         weights = np.array([len(rows) for rows in groups]) / len(task.table)
-        bias = 0.0
+        bias, found = 0.0, []
         for step in progress(range(steps), "step"):
+            found += [scores.clone()] if step in late else []
             at = rng.choice(len(groups), p=weights)
             paired, full = kept.get(at) or _recorded(task, groups[at], gaps)
             if (len(kept) + 1) * _size(paired) < _KEPT_BYTES:
@@ -96,11 +102,14 @@ def learn_edges(
             scores.grad = slope * (gradient - (slope * gradient).sum() / slope.sum())
             optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
             optimiser.step()
-    table = pd.DataFrame({"all": scores.double().exp().numpy()}, start.per_pair.index)
     counts = pd.Series({"all": len(task.table)})
-    return replace(
-        start, per_pair=table, method="Learned ranking", counts=counts, dropped=tuple(task.dropped)
-    )
+    learned = replace(start, method="Learned ranking", counts=counts, dropped=tuple(task.dropped))
+    tables = (pd.DataFrame({"all": s.double().exp().numpy()}, start.per_pair.index) for s in [*found, scores])
+    return [replace(learned, per_pair=table) for table in tables]
+
+
+def _sample(task: Task, n: int, seed: int) -> pd.DataFrame:
+    return task.table.sample(min(n, len(task.table)), random_state=seed)
 
 
 def _recorded(task: Task, rows: list[int], gaps: list[float]) -> tuple[Paired, torch.Tensor]:
@@ -118,9 +127,32 @@ def _size(paired: Paired) -> int:
     return past + 6 * sum(value.nbytes for value in paired.clean.written.values())
 
 
-def learn_circuit(model: Model, pairs: Table, size: int = 100, **options: Any) -> Circuit:
-    """A pruned circuit of at most `size` edges, learned on these pairs. Options as in `learn_edges`."""
-    ranking = Ranking(learn_edges(model, pairs, (max(1, size // 2), max(1, 2 * size)), **options))
+def learn_circuit(
+    model: Model,
+    pairs: Table,
+    size: int = 100,
+    *,
+    steps: int = 600,
+    metric: MetricLike = "logit_diff",
+    unequal: str = "refuse",
+    batch_size: int = 6,
+    seed: int = 0,
+) -> Circuit:
+    """A pruned circuit of at most `size` edges, learned on these pairs as in `learn_edges`.
+
+    One edge at the cut can move a small circuit's faithfulness by a tenth. So the circuits of several late steps
+    are run on some of these same pairs, and the one with the least per-pair and mean error is returned.
+    """
+    task = Task(model, pairs, metric, unequal)
+    rankings = _rankings(task, (max(1, size // 2), max(1, 2 * size)), steps, batch_size, seed)
+    circuits = [_of_size(Ranking(scores), size) for scores in reversed(rankings)]
+    found = evaluate_circuits(
+        model, _sample(task, _CHOICE_PAIRS, seed), dict(enumerate(circuits)), metric=metric
+    )
+    return circuits[(found.error + _BIAS_WEIGHT * (found.value - 1).abs()).fillna(np.inf).argmin()]
+
+
+def _of_size(ranking: Ranking, size: int) -> Circuit:
     circuit = ranking.circuit(size)
     for n in range(size + 1, min(2 * size, len(ranking.values)) + 1):  # make up for what pruning took
         if len(circuit) == size or len(larger := ranking.circuit(n)) > size:
