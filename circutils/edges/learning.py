@@ -5,7 +5,6 @@
 3. Pass the gradient straight through that choice, by a sigmoid around the k-th score, less the part that
    would move all scores together.
 4. Minimise the Huber distance to the full model's metric pair by pair, so that overshooting earns nothing.
-5. That distance alone favours circuits that fall short, so also penalise the running mean of the signed error.
 
 Related work: Edge Pruning (arXiv 2406.16778) and MAttr (arXiv 2609.25518).
 """
@@ -36,7 +35,6 @@ _START_PAIRS = 96  # for the first ranking
 _CANDIDATES, _CHOICE_PAIRS = 12, 192  # circuits that `learn_circuit` chooses among, and on how many pairs
 _KEPT_BYTES = 1 << 30  # of recorded batches; the rest are recorded again when they come up
 _TEMPERATURE, _LEARNING_RATE, _HUBER = 0.5, 0.25, 0.25
-_BIAS_WEIGHT, _BIAS_STEPS = 2.0, 20
 
 
 def learn_edges(
@@ -76,7 +74,7 @@ def _rankings(task: Task, sizes: tuple[int, int], steps: int, batch_size: int, s
         optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
         groups, kept, gaps = task.groups(batch_size), dict[int, tuple[Paired, Any]](), list[float]()
         weights = np.array([len(rows) for rows in groups]) / len(task.table)
-        bias, found = 0.0, []
+        found = []
         for step in progress(range(steps), "step"):
             found += [scores.clone()] if step in late else []
             at = rng.choice(len(groups), p=weights)
@@ -92,10 +90,7 @@ def _rankings(task: Task, sizes: tuple[int, int], steps: int, batch_size: int, s
                     paired.read(run_circuit(task, paired, mask.numpy(), soft * edges)[:, None])
                 )
                 gap = max(sum(gaps) / len(gaps), 1e-9)
-                error = (value - full.to(value)) / gap
-                loss = F.huber_loss(error, torch.zeros_like(error), delta=_HUBER)
-                loss = loss + _BIAS_WEIGHT * bias * error.mean()
-                bias += (error.mean().item() - bias) / _BIAS_STEPS
+                loss = F.huber_loss(value / gap, full.to(value) / gap, delta=_HUBER)
                 gradient = gradient_of(task, loss, [soft])[0][edges]
             gate = torch.sigmoid((scores - best.values[-2:].mean()) / _TEMPERATURE)
             slope = gate * (1 - gate)
@@ -149,7 +144,7 @@ def learn_circuit(
     found = evaluate_circuits(
         model, _sample(task, _CHOICE_PAIRS, seed), dict(enumerate(circuits)), metric=metric
     )
-    return circuits[(found.error + _BIAS_WEIGHT * (found.value - 1).abs()).fillna(np.inf).argmin()]
+    return circuits[(found.error + 2 * (found.value - 1).abs()).fillna(np.inf).argmin()]
 
 
 def _of_size(ranking: Ranking, size: int) -> Circuit:

@@ -8,10 +8,10 @@ runs:
       precision: [float32, bfloat16]
   - notebook: circuit_quality
   - notebook: circuit_quality
-    parameters: { n_pairs: 400 }
+    parameters: { n_pairs: 200, steps: 300 }
     vary:
       task: [greater-than]
   - notebook: circuit_quality
-    parameters: { model: HuggingFaceTB/SmolLM2-135M, n_pairs: 200, size: 200, steps: 300 }
+    parameters: { model: HuggingFaceTB/SmolLM2-135M, n_pairs: 125, size: 200, steps: 200 }
     vary:
       task: [induction]

@@ -1,7 +1,7 @@
 # The public data on models that fit a laptop. This grid makes the committed figures.
 runs:
   - notebook: audit
-    parameters: { model: HuggingFaceTB/SmolLM2-135M, other_model: HuggingFaceTB/SmolLM2-135M-Instruct, pairs: induction, n_pairs: 200, n_exact: 12, size: 200, budgets: [50, 400] }
+    parameters: { model: HuggingFaceTB/SmolLM2-135M, other_model: HuggingFaceTB/SmolLM2-135M-Instruct, pairs: induction, n_pairs: 160, n_exact: 12, learn_steps: 150, size: 200, budgets: [50, 400] }
   - notebook: syntax_circuits
     parameters: &sizes
       programs: public
@@ -26,7 +26,7 @@ runs:
       model: [HuggingFaceTB/SmolLM2-135M-Instruct, HuggingFaceTB/SmolLM2-135M]
       task: [arithmetic]
   - notebook: circuit_stability
-    parameters: { n_pairs: 48, items: public }
+    parameters: { n_pairs: 36, items: public }
     vary:
       model: [HuggingFaceTB/SmolLM2-135M-Instruct]
       task: [boolean, sports]
