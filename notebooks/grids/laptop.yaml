@@ -39,7 +39,7 @@ runs:
     vary:
       tuned_model: [HuggingFaceTB/SmolLM2-360M-Instruct]
   - notebook: circuit_tuning
-    parameters: { data: public, n_competence: 64, n_discovery: 32, sizes: [16, 32], n_seeds: 3, n_retention: 96, n_perturbed: 50, max_tokens: 64 }
+    parameters: { data: public, n_competence: 64, sizes: [25, 50], n_seeds: 3, n_retention: 120, n_perturbed: 50, max_tokens: 64 }
     vary:
       model: [HuggingFaceTB/SmolLM2-135M]
       target: [Indonesian]
