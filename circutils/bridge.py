@@ -1,6 +1,7 @@
 """To and from TransformerLens, for exploring a model there."""
 
 import copy
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,6 +20,11 @@ def to_bridge(model: "Model") -> Any:
 
     A bridge puts BOS before any string: give it token ids to get the runs that circutils makes.
     """
+    if model.module.config is not model.config and find_spec("torchvision") is None:
+        # TransformerLens would run pip to get it, which can replace torch.
+        raise InputError(
+            "A bridge over a multimodal model needs torchvision: install the one for your torch."
+        )
     from transformer_lens.model_bridge import TransformerBridge  # takes seconds to import
 
     module = copy.deepcopy(model.module)
