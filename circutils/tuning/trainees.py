@@ -60,9 +60,8 @@ class Trainee:
         parts = [
             self.model.part(name) for name in ("embedding", "position_embedding", "blocks", "final_norm")
         ]
-        for (
-            module
-        ) in self.model.module.modules():  # products then give their weights a gradient; dropout stays off
+        # Products in training mode give their weights a gradient. Dropout stays off.
+        for module in self.model.module.modules():
             module.training = type(module).__name__ in ("Linear", "Conv1D")
         self.free(part for part in (*parts, self.model.module.get_output_embeddings()) if part is not None)
 

@@ -26,7 +26,7 @@ from circutils.tokens import Example, tokenize
 from circutils.tuning.trainees import Trainee
 from circutils.tuning.updates import Update, probe
 
-_RATES = {"full": 5e-5, "lora": 1e-3, "slices": 1e-3}
+_FULL_RATE, _PARTIAL_RATE = 5e-5, 1e-3
 _NO_TARGET = -1
 _LEAST_COLUMNS = 96  # longer rows pack more evenly, but attention across them costs more
 
@@ -67,7 +67,7 @@ def tune(
         base, trainee = probe(model), Trainee(model, compute_dtype(model, precision))
     method = _choose(trainee, what, norms, projections, rank, seed)
     trainee.cast_frozen()
-    rate = learning_rate or _RATES.get(method, _RATES["slices"])
+    rate = learning_rate or (_FULL_RATE if method == "full" else _PARTIAL_RATE)
     optimiser = torch.optim.AdamW(trainee.parameters, rate, weight_decay=weight_decay, fused=True)
     rng, losses = np.random.default_rng(seed), []
     # Batches of one size, give or take a row: Adam would give a small last batch a whole step.
