@@ -1,6 +1,7 @@
 """Where the notebooks, starter data and cache live, and digests of files."""
 
 import hashlib
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -31,6 +32,11 @@ def source_files(folder: Path) -> list[Path]:
         if not path.name.startswith(".") and path.name not in _OUTPUTS:
             found += source_files(path) if path.is_dir() else [path] * path.is_file()
     return found
+
+
+def short_name(model: object) -> str:
+    """The last part of a hub id or a path, for a title."""
+    return re.split(r"[/\\]", str(model).rstrip("/\\"))[-1]
 
 
 def cache() -> Path:

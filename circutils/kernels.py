@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from circutils.models import Model
 
 RECORDING_BYTES = 1 << 30
+_CACHED_NUMBERS = 2_000_000
 _ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
 _TANH_GELU = ("NewGELUActivation", "FastGELUActivation", "GELUTanh")
 _FUSED: dict[str, Any] = dict.fromkeys(_TANH_GELU, ("gelu", [], "tanh")) | {
@@ -76,6 +77,20 @@ def linear(module: Any, x: Tensor, activation: nn.Module | None = None) -> Tenso
     return y if activation is None else activate(activation, y)
 
 
+def reroute(module: nn.Module) -> Any:
+    """Make a stand-in's own forward pass use these products."""
+    for part in module.modules():
+        if isinstance(part, nn.Linear) and weights(part):
+            vars(part)["forward"] = lambda x, w=part.weight, b=part.bias: _Product.apply(x, w, b)
+    return module
+
+
+def contract(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T` for two matrices of activations."""
+    is_simple = a.numel() and not (a.requires_grad or b.requires_grad)
+    return _product(a, b, None) if is_simple and _uses_onednn(a) else a @ b.T
+
+
 def activate(activation: nn.Module, x: Tensor) -> Tensor:
     is_gelu = type(activation).__name__ in _TANH_GELU and is_plain(activation)
     return F.gelu(x, approximate="tanh") if is_gelu else activation(x)
@@ -119,6 +134,11 @@ def attention_dtype(values: Tensor) -> torch.dtype:
 def pass_tokens(model: "Model") -> int:
     """Tokens in one pass: enough to fill the processor, and on a CPU few enough to stay in its cache."""
     return 1024 if model.module.device.type in ("cpu", "meta") else 8192
+
+
+def cached_tokens(x: Tensor, copies: int) -> int:
+    """How many tokens of `x` to work on at once, so that this many copies of them stay in a CPU's cache."""
+    return max(1, _CACHED_NUMBERS // (copies * x.shape[-1])) if x.is_cpu else x[..., 0].numel()
 
 
 def batch_tokens(model: "Model") -> int:

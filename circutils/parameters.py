@@ -13,6 +13,7 @@ import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from circutils.errors import InputError, unknown
+from circutils.files import short_name
 
 FIRST_LINE = "# Defaults"  # how a running notebook recognises its parameters cell
 _NUMBERS_AS_TEXT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
@@ -83,5 +84,5 @@ def _convert(name: str, value: Any, default: Any) -> Any:
 
 def slug(value: object) -> str:
     """A value as part of a folder name, on any system."""
-    text = re.split(r"[/\\]", str(value).rstrip("/\\"))[-1].lower().replace("#", "sharp")
+    text = short_name(value).lower().replace("#", "sharp")
     return re.sub(r"[^a-z0-9]+", "-", text).strip("-")[:40]

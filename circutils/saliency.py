@@ -8,11 +8,9 @@ from torch import Tensor, nn
 from circutils.architectures import device_of
 from circutils.batching import Batch
 from circutils.components import list_components
-from circutils.edges.attribution import gradient_of
-from circutils.edges.paired import Paired, Task
+from circutils.edges.paired import Task
 from circutils.edges.wiring import Wiring, inverse_scale
 from circutils.errors import InputError, listing
-from circutils.forward import attend, feed_forward, project
 from circutils.kernels import linear
 from circutils.metrics import MetricLike
 from circutils.models import Model
@@ -39,7 +37,7 @@ def head_saliency(
 
     `"eap"` is g · (z − z′) summed over `positions`, with z′ from the corrupt run: an estimate of noising that head.
     `"gradact"` is g · z and `"gradnorm"` is ‖g‖, both at the prompt's last token. With `detach`, no gradient passes
-    through later attention, as in the authors' code. Cost: three forward passes and one backward.
+    through later attention, as in the authors' code. Cost: two forward passes and one backward.
     """
     task = Task(model, pairs, metric, unequal)
     if task.metric.needs_clean:
@@ -49,10 +47,10 @@ def head_saliency(
     selections = select(model, task.examples, positions)
     found = np.empty((3, len(task.table), model.n_layers, model.n_heads))
     with reading(model):
-        for paired in task.batches(batch_size, task.backward_tokens):
+        for paired in task.batches(batch_size, task.backward_tokens, trace=True, detach=detach):
             batch, tokens = paired.readout.batch, paired.frame.prefix + paired.frame.tokens
             chosen = batch.mask(tokens, [selections[i] for i in paired.rows])[:, paired.frame.prefix.width :]
-            for layer, gradient in enumerate(_gradients(task, paired, detach)):
+            for layer, gradient in enumerate(task.gradients(paired, paired.clean.last, paired.clean.heads)):
                 g, z, other = (
                     part.float().cpu()
                     for part in (gradient, paired.clean.heads[layer], paired.absent.heads[layer])
@@ -67,20 +65,6 @@ def head_saliency(
         name: _scores(model, values, task.table, f"Saliency ({name})", task.metric.name, tuple(task.dropped))
         for name, values in zip(("eap", "gradact", "gradnorm"), found, strict=True)
     }
-
-
-def _gradients(task: Task, paired: Paired, detach: bool) -> tuple[Tensor, ...]:
-    heads = []
-    with torch.enable_grad():
-        x = paired.clean.written[-1]
-        for wiring, past, z in zip(task.wirings, paired.past, paired.clean.heads, strict=True):
-            block, x = wiring.block, x.to(wiring.block.device)
-            if detach or not x.requires_grad:
-                heads.append(z.detach().requires_grad_())
-            else:
-                heads.append(attend(block, project(block, x), paired.frame, past)[0])
-            x = torch.add(*feed_forward(block, x, heads[-1]))
-        return gradient_of(task, task.metric.compute(paired.read(x[:, None])).sum(), heads)
 
 
 def direct_logits(model: Model, prompts: Prompts, *, batch_size: int | None = None) -> dict[str, Scores]:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from circutils.errors import InputError, choose
+from circutils.files import short_name
 from circutils.stats import estimates
 
 if TYPE_CHECKING:
@@ -97,18 +98,15 @@ class Scores:
 
     def top(self, n: int = 10, by: str = "magnitude") -> "Scores":
         """The `n` largest scores by `"magnitude"` or signed `"value"`. Ties keep their order."""
-        choose("ranking", by, ("magnitude", "value"))
         if n < 0:
             raise InputError(f"Cannot take the top {n}: ask for 0 or more.")
-        scores = self.to_series().to_numpy()
-        order = np.argsort(-(np.abs(scores) if by == "magnitude" else scores), kind="stable")
-        return replace(self, per_pair=self.per_pair.iloc[order[:n]])
+        return replace(self, per_pair=self.per_pair.iloc[ranked(self, by)[0][:n]])
 
     def plot(self, ax: "Axes | None" = None, *, title: str | None = None) -> "Axes":
         """A heatmap for whole layers or two-level labels; otherwise bars with intervals."""
         from circutils.plots import plot_scores  # matplotlib loads only when something is drawn
 
-        return plot_scores(self, ax, title or f"{self.method}, {self.model.split('/')[-1]}")
+        return plot_scores(self, ax, title or f"{self.method}, {short_name(self.model)}")
 
     def __getitem__(self, label: Any) -> Any:
         return self.to_series().loc[label]
@@ -134,3 +132,11 @@ class Scores:
     def _repr_html_(self) -> str:
         table = self._shown().to_html(float_format="{:.3g}".format)
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(self._caption())}</p>{table}</div>'
+
+
+def ranked(scores: Scores, by: str) -> tuple[np.ndarray, np.ndarray]:
+    """The scores' positions from best to worst, and the values that they were ranked by."""
+    choose("ranking", by, ("magnitude", "value"))
+    values = (scores.to_series().abs() if by == "magnitude" else scores.to_series()).to_numpy()
+    order = np.argsort(-values, kind="stable")
+    return order, values[order]

@@ -10,7 +10,8 @@ through its weights and the norm's Jacobian.
 """
 
 from dataclasses import replace
-from typing import Any
+from operator import add
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,9 +19,11 @@ import torch
 from torch import Tensor, nn
 
 from circutils.edges.paired import Paired, Task
+from circutils.edges.states import traced
 from circutils.edges.wiring import Wiring, inverse_scale
 from circutils.errors import InputError, choose, unknown
-from circutils.forward import Frame, attend, project, run_mlp, write_heads
+from circutils.forward import Frame
+from circutils.kernels import contract
 from circutils.metrics import MetricLike
 from circutils.models import Model
 from circutils.replay import finite, reading
@@ -28,6 +31,9 @@ from circutils.scores import Scores
 from circutils.tables import Table
 
 MAX_SCORES = 500_000_000
+_STEPS_KEPT = (
+    10  # steps whose gradients are summed before they meet the sources; each keeps a stream for each layer
+)
 
 
 def attribute_edges(
@@ -44,8 +50,8 @@ def attribute_edges(
     """For every edge, an estimate of M(clean) − M(clean with that edge carrying its corrupt value).
 
     `"eap-ig"` integrates at the midpoints of `steps` equal parts. `per="pair"` or `"group"` keeps those
-    scores apart in `per_pair`. Cost: two forward passes, and a forward and a backward pass for each step,
-    all but the first on just the tokens from where a pair's prompts part.
+    scores apart in `per_pair`. Cost: two forward passes and a backward one for EAP; two, and one of each
+    for every step, for EAP-IG. All but the first cover just the tokens from where a pair's prompts part.
     """
     choose("method", method, ("eap", "eap-ig"))
     if steps < 1:
@@ -66,18 +72,19 @@ def attribute(task: Task, alphas: list[float], per: str | None, batch_size: int 
     codes, labels = _columns(task.table, per)
     if len(labels) * int(edges.sum()) > MAX_SCORES:
         raise InputError(f"That is more than {MAX_SCORES:,} scores: use per='group', or fewer pairs.")
-    totals = torch.zeros(len(labels), int(edges.sum()))
-    for paired in task.batches(batch_size, max(task.backward_tokens // len(alphas), 64)):
-        deltas = _deltas(task, paired)
-        at_once = max(1, task.backward_tokens // paired.frame.tokens.ids.numel())
-        for start in range(0, len(alphas), at_once):
-            scores = _scores(task, paired, deltas, alphas[start : start + at_once])
-            totals.index_add_(0, torch.from_numpy(codes[paired.rows]), finite(model, scores))
+    totals, rooms = torch.zeros(len(labels), int(edges.sum())), [torch.empty(0), torch.empty(0)]
+    most_tokens = max(task.backward_tokens // len(alphas), 64)
+    for paired in task.batches(batch_size, most_tokens, trace=alphas == [1.0]):
+        columns = torch.from_numpy(codes[paired.rows])
+        columns = columns[:1] if (columns == columns[0]).all() else columns
+        for start in range(0, len(alphas), _STEPS_KEPT):
+            gradients = _gradients(task, paired, alphas[start : start + _STEPS_KEPT])
+            totals.index_add_(
+                0, columns, finite(model, _scores(task, paired, gradients, len(columns), rooms))
+            )
     counts = pd.Series(np.bincount(codes), labels)
     totals /= torch.tensor(counts.to_numpy())[:, None] * len(alphas)
-    table = pd.DataFrame(
-        totals.numpy().T, pd.Index(graph.names(graph.edges), name="edge"), labels, copy=False
-    )
+    table = pd.DataFrame(totals.numpy().T, graph.index, labels, copy=False)
     method = "EAP" if alphas == [1.0] else "EAP-IG"
     return Scores(
         table,
@@ -99,95 +106,102 @@ def _columns(table: pd.DataFrame, per: str | None) -> tuple[np.ndarray, pd.Index
     return pd.factorize(keys)
 
 
-def _deltas(task: Task, paired: Paired) -> Tensor:
-    """z − z′ of every source: [sources, tokens, width]."""
-    x = paired.clean.written[-1]
-    deltas = x.new_empty(len(task.graph.sources), x[..., 0].numel(), x.shape[-1], dtype=torch.float32)
-    for stage, value in paired.clean.written.items():
-        delta = value - paired.absent.written[stage]
-        deltas[task.graph.writes(stage)] = (
-            delta.flatten(0, 1) if stage % 2 else task.wirings[stage // 2].outputs(delta)
-        )
-    if isinstance(task.wirings[0].block.attention_norm, nn.LayerNorm):
-        deltas -= deltas.mean(-1, keepdim=True)  # every destination ignores the mean
-    return deltas
+class _HeadGradients(NamedTuple):
+    """With x̂ = x / σ and q = W (gain ⊙ x̂) + q₀, the gradient at q's input is gain ⊙ Wᵀ dq / σ − x̂ · along."""
+
+    dqkv: Tensor  # [inputs, tokens, head width]: dq / σ, summed over steps
+    along: list[tuple[Tensor, Tensor]]  # for each step: dq · (q − q₀) / (σ · width), and x̂
 
 
-def _scores(task: Task, paired: Paired, deltas: Tensor, alphas: list[float]) -> Tensor:
-    """Each row's edge scores, summed over these steps: [rows, edges]."""
-    steps, rows = len(alphas), len(paired.rows)
-    frame = Frame(task.model, paired.frame.prefix, paired.frame.tokens, steps)
-    streams, taps = [], []
-    with torch.enable_grad():
-        x = torch.cat(
-            [paired.absent.written[-1].lerp(paired.clean.written[-1], a) for a in alphas], 1
-        ).requires_grad_()
-        for wiring, past in zip(task.wirings, paired.past, strict=True):
-            block, x = wiring.block, x.to(wiring.block.device)
-            qkv = project(block, x)
-            middle = x + write_heads(block, attend(block, qkv, frame, past)[0])
-            into_mlp = (x if block.parallel else middle).view_as(x)  # a node of its own, for its own gradient
-            streams.append(x)
-            taps += [*qkv, into_mlp]
-            x = middle + run_mlp(block, into_mlp)
-        gradients = gradient_of(
-            task, task.metric.compute(paired.read(x.unflatten(1, (steps, -1)))).sum(), [*taps, x]
-        )
+def _gradients(task: Task, paired: Paired, alphas: list[float]) -> dict[int, Any]:
+    """For each stage, summed over steps: `_HeadGradients`, or the gradient at its one input, [1, tokens, width]."""
+    found: dict[int, Any] = {}
+    corrupt, clean = paired.absent.written[-1], paired.clean.written[-1]
+    at_once = max(1, task.backward_tokens // paired.frame.tokens.ids.numel())
+    for some in (alphas[start : start + at_once] for start in range(0, len(alphas), at_once)):
+        run = paired.clean
+        if alphas != [1.0]:
+            frame = Frame(task.model, paired.frame.prefix, paired.frame.tokens, len(some))
+            run = traced(
+                task.wirings, frame, paired.past, torch.cat([corrupt.lerp(clean, a) for a in some], 1)
+            )
 
-    def by_step(value: Tensor) -> Tensor:
-        """[rows, steps × columns, ...] as [tokens, steps, ...]."""
-        return value.detach().float().unflatten(1, (steps, -1)).transpose(1, 2).flatten(0, 1)
+        def by_step(value: Tensor, steps: int = len(some)) -> Tensor:
+            """[rows, steps × columns, ...] as [steps, tokens, ...]."""
+            return value.detach().float().unflatten(1, (steps, -1)).transpose(0, 1).flatten(1, 2)
 
-    # One buffer serves every layer: mapping fresh memory costs more than the products that fill it.
-    scores, room = [], deltas.new_empty(sum(part.shape[2] for part in taps[:3]), *deltas.shape[1:])
-    for stage in range(2 * task.graph.n_layers + 1):
-        at = slice(stage // 2 * 4, stage // 2 * 4 + 3)
-        if stage % 2 or stage == 2 * task.graph.n_layers:
-            g = by_step(gradients[at.stop if stage % 2 else -1]).sum(1)[None]
-        else:
-            value, gradient = (by_step(torch.cat(list(parts[at]), dim=2)) for parts in (taps, gradients))
-            g = _into_heads(task.wirings[stage // 2], by_step(streams[stage // 2]), value, gradient, room)
-        upstream = deltas[: task.graph.edges[task.graph.reads(stage).start].sum()]
-        g, upstream = (
-            part.reshape(len(part), rows, -1).transpose(0, 1) for part in (g.to(deltas.device), upstream)
-        )
-        scores.append((g @ upstream.mT).flatten(1))
-    return torch.cat(scores, dim=1).cpu()
+        taps = {stage: run.qkv.get(stage, [x]) for stage, x in run.streams.items()}
+        gradients = iter(task.gradients(paired, run.last, [tap for parts in taps.values() for tap in parts]))
+        for stage, parts in taps.items():
+            g = by_step(torch.cat([next(gradients) for _ in parts], 2))
+            if stage in run.qkv:
+                x, qkv = by_step(run.streams[stage]), by_step(torch.cat(parts, 2))
+                new = _at_heads(task.wirings[stage // 2], x, qkv, g)
+                found[stage] = _HeadGradients(*map(add, found[stage], new)) if stage in found else new
+            else:
+                found[stage] = g.sum(0, keepdim=True) + found.get(stage, 0)
+    return found
 
 
-def _into_heads(wiring: Wiring, x: Tensor, qkv: Tensor, dqkv: Tensor, room: Tensor) -> Tensor:
-    """The gradient at each q, k and v input, summed over steps, written into `room`: [inputs, tokens, width].
-
-    With x̂ = x / σ and q = W (gain ⊙ x̂) + q₀, it is (gain ⊙ Wᵀ dq − x̂ (dq · (q − q₀)) / width) / σ.
-    """
+def _at_heads(wiring: Wiring, x: Tensor, qkv: Tensor, dqkv: Tensor) -> _HeadGradients:
     norm = wiring.block.attention_norm
     x = x - x.mean(-1, keepdim=True) if isinstance(norm, nn.LayerNorm) else x
     scale = inverse_scale(norm, x)
-    at_zero = torch.cat(
-        project(wiring.block, x.new_zeros(1, 1, x.shape[-1], dtype=wiring.model.dtype)), dim=2
-    )
     dqkv = dqkv * scale[..., None]
-    along = (dqkv * (qkv - at_zero)).sum(-1) / x.shape[-1]
-    summed, gain = dqkv.sum(1).transpose(0, 1), wiring.gain(norm)
-    g = room.to(x.device)
-    sizes = [len(matrices) for matrices, _ in wiring.reads]
-    for (matrices, _), part, out in zip(wiring.reads, summed.split(sizes), g.split(sizes), strict=True):
-        torch.bmm(part, matrices.mT * gain, out=out)
-    g.transpose(0, 1).baddbmm_(along.mT, x * scale, alpha=-1)
-    return g
+    along = (dqkv * (qkv - wiring.at_zero)).sum(-1).mT[..., None] / x.shape[-1]
+    return _HeadGradients(dqkv.sum(0).transpose(0, 1), list(zip(along, x * scale, strict=True)))
 
 
-def gradient_of(task: Task, value: Tensor, inputs: list[Tensor]) -> tuple[Any, ...]:
-    if not value.requires_grad:
-        raise InputError(
-            f"The metric {task.metric.name!r} has no gradient: use one written in differentiable torch."
-        )
-    return torch.autograd.grad(finite(task.model, value), inputs, materialize_grads=True)
+def _into_heads(wiring: Wiring, gradients: _HeadGradients, out: Tensor) -> None:
+    """Write the gradient at each q, k and v input into `out`, [inputs, tokens, width]."""
+    g, sizes = out.to(gradients.dqkv.device), [len(matrices) for matrices, _ in wiring.reads]
+    gain = wiring.gain(wiring.block.attention_norm)
+    for (matrices, _), part, own in zip(
+        wiring.reads, gradients.dqkv.split(sizes), g.split(sizes), strict=True
+    ):
+        torch.bmm(part, matrices.mT.float(), out=own).mul_(gain)
+    for along, normed in gradients.along:
+        g.addcmul_(along, normed, value=-1)
+    out.copy_(g)
+
+
+def _scores(task: Task, paired: Paired, gradients: dict[int, Any], rows: int, rooms: list[Tensor]) -> Tensor:
+    """The edges' scores, [rows, edges]: for each row of the batch or, if `rows` is 1, their sum.
+
+    `rooms` are buffers that serve every batch, since mapping fresh memory costs as much as filling it.
+    """
+    graph, x = task.graph, paired.clean.written[-1].flatten(0, 1)
+    rooms[:] = [room.to(x.device) for room in rooms]
+    deltas, g = (
+        room.resize_(n, *x.shape)
+        for room, n in zip(rooms, (len(graph.sources), graph.reads(1).stop), strict=True)
+    )
+    for stage, value in paired.clean.written.items():
+        delta, out = value - paired.absent.written[stage], deltas[graph.writes(stage)]
+        out.copy_(delta.flatten(0, 1) if stage % 2 else task.wirings[stage // 2].outputs(delta))
+        if isinstance(task.wirings[0].block.attention_norm, nn.LayerNorm):
+            out -= out.mean(-1, keepdim=True)  # every destination ignores the mean
+    scores = []
+    # An MLP goes with the heads after it, so that the sources are read once for each layer.
+    for stage in range(0, 2 * graph.n_layers + 1, 2):
+        reads = slice(max(0, graph.reads(stage).start - 1), graph.reads(stage).stop)
+        if stage < 2 * graph.n_layers:
+            _into_heads(task.wirings[stage // 2], gradients[stage], g[1:])
+        else:
+            g[1:2] = gradients[stage]
+        if stage:
+            g[:1] = gradients[stage - 1]
+        upstream, own = deltas[: graph.writes(stage).start], g[not stage :][: reads.stop - reads.start]
+        exists = torch.from_numpy(graph.edges[reads, : len(upstream)])
+        upstream, own = (part.view(len(part), rows, -1).transpose(0, 1) for part in (upstream, own))
+        products = contract(upstream[0], own[0]).T[None] if rows == 1 else own @ upstream.mT
+        scores.append(products.cpu()[:, exists])
+    return torch.cat(scores, dim=1).float()
 
 
 def node_scores(edges: Scores) -> Scores:
     """Each head's and MLP's attribution: the sum over the edges that leave it."""
     graph = edges.edge_graph()
-    senders = pd.Index(graph.sources, name="component")[graph.locate(edges)[1]]
+    senders = pd.Index(graph.sources, name="component")[graph.locate(edges.per_pair.index)[1]]
     summed = edges.per_pair.groupby(senders).sum().reindex(graph.sources[1:], fill_value=0.0)
     return replace(edges, per_pair=summed, graph=None)

@@ -17,7 +17,7 @@ from circutils.errors import InputError, choose, listing
 from circutils.files import write_whole
 from circutils.formats import check_format
 from circutils.models import Model
-from circutils.scores import Scores
+from circutils.scores import Scores, ranked
 from circutils.tables import MAX_BYTES, opening
 from circutils.workbooks import read_sheets
 
@@ -174,9 +174,8 @@ class Ranking:
 
     def __init__(self, scores: Scores, by: str = "magnitude") -> None:
         self.graph, self.model = scores.edge_graph(), scores.model
-        best = scores.top(len(scores), by).to_series()
-        self.values = (best.abs() if by == "magnitude" else best).to_numpy()
-        self.destinations, self.sources = self.graph.locate(best.index)
+        order, self.values = ranked(scores, by)
+        self.destinations, self.sources = (ends[order] for ends in self.graph.locate(scores.per_pair.index))
 
     def circuit(self, size: int, method: str = "top", prune: bool = True) -> Circuit:
         choose("method", method, ("top", "greedy"))

@@ -6,10 +6,11 @@ each MLP, and `logits`. A set of edges is a boolean matrix [destinations, source
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from circutils.errors import InputError, listing
 
@@ -80,6 +81,11 @@ class Graph:
     def names(self, mask: np.ndarray) -> list[str]:
         return [f"{self.sources[u]}->{self.destinations[v]}" for v, u in np.argwhere(mask).tolist()]
 
+    @property
+    def index(self) -> pd.Index:
+        """The names of all edges, in the order of `edges`."""
+        return _all_names(self).rename("edge")
+
     @cached_property
     def _numbers(self) -> tuple[dict[str, int], dict[str, int]]:
         sources, destinations = (
@@ -89,6 +95,9 @@ class Graph:
 
     def locate(self, names: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
         """Each named edge's destination and source, as an index into a matrix of edges."""
+        if isinstance(names, pd.Index) and len(names) == self.edges.sum() and names.equals(self.index):
+            v, u = self.edges.nonzero()
+            return v, u
         (sources, destinations), names = self._numbers, list(names)
         ends = (str(name).partition("->") for name in names)
         v, u = (
@@ -128,3 +137,8 @@ class Graph:
             if kept.sum() == mask.sum():
                 return kept
             mask = kept
+
+
+@lru_cache(maxsize=1)
+def _all_names(graph: Graph) -> pd.Index:
+    return pd.Index(graph.names(graph.edges))

@@ -19,7 +19,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from circutils.edges.attribution import attribute, gradient_of
+from circutils.edges.attribution import attribute
 from circutils.edges.circuits import Circuit, Ranking
 from circutils.edges.evaluation import evaluate_circuits
 from circutils.edges.paired import Paired, Task
@@ -93,7 +93,7 @@ def _rankings(task: Task, sizes: tuple[int, int], steps: int, batch_size: int, s
                 )
                 gap = max(sum(gaps) / len(gaps), 1e-9)
                 loss = F.huber_loss(value / gap, full.to(value) / gap, delta=_HUBER)
-                gradient = gradient_of(task, loss, [soft])[0][edges]
+                gradient = task.gradient_of(loss, [soft])[0][edges]
             gate = torch.sigmoid((scores - best.values[-2:].mean()) / _TEMPERATURE)
             slope = gate * (1 - gate)
             scores.grad = slope * (gradient - (slope * gradient).sum() / slope.sum())
@@ -115,7 +115,7 @@ def _recorded(task: Task, rows: list[int], gaps: list[float]) -> tuple[Paired, t
     """A batch and its full model's metric. Its gaps between clean and corrupt join `gaps`, to scale the loss."""
     paired = task.pair(rows)
     full = evaluate(task.metric, paired.readout)
-    corrupt = evaluate(task.metric, paired.read(paired.absent.streams[2 * task.graph.n_layers][:, None]))
+    corrupt = evaluate(task.metric, paired.read(paired.absent.last[:, None]))
     gaps.append(float(np.abs(full - corrupt).mean()))
     return paired, torch.from_numpy(full)
 

@@ -1,7 +1,7 @@
 """Batches of pairs with both runs recorded: what every edge method starts from."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -13,37 +13,22 @@ from torch import Tensor
 from circutils import kernels
 from circutils.batching import Batch, read_columns
 from circutils.edges.graph import Graph
+from circutils.edges.states import State, added_up, recorded, traced
 from circutils.edges.wiring import Wiring
-from circutils.errors import choose
-from circutils.forward import Frame, KeysValues, project
+from circutils.errors import InputError, choose
+from circutils.forward import Frame, KeysValues, embed
 from circutils.metrics import MetricLike, Readout, as_metric
 from circutils.models import Model
 from circutils.pairs import read_pairs
 from circutils.positions import dropped_rows
-from circutils.replay import Recording, record_run
-from circutils.sweeps import batches, progress, read
+from circutils.replay import finite, record_run
+from circutils.sweeps import batches, progress
 from circutils.tables import Table
 from circutils.tokens import tokenize
 
 ABLATIONS = ("corrupt", "mean", "zero")
 _BACKWARD_BYTES = 600_000_000  # of activations kept for one backward pass
 _SOURCE_BYTES = 1 << 28  # for every source's output at each token of a batch
-
-
-@dataclass
-class State:
-    """A run at the columns that edges can change, stage by stage."""
-
-    written: dict[int, Tensor]  # the embedding, the heads' features, or an MLP's output
-    streams: dict[int, Tensor]  # the residual stream that the stage reads
-    heads: list[Tensor] = field(default_factory=list)  # each layer's z
-    qkv: dict[int, list[Tensor]] = field(default_factory=dict)  # of `streams`, filled on demand
-
-    def projected(self, wiring: Wiring, stage: int) -> list[Tensor]:
-        if stage not in self.qkv:
-            with torch.no_grad():
-                self.qkv[stage] = project(wiring.block, self.streams[stage])
-        return self.qkv[stage]
 
 
 @dataclass
@@ -106,60 +91,52 @@ class Task:
             - 1
         )
 
-    def batches(self, batch_size: int | None, most_tokens: int | None = None) -> Iterator[Paired]:
-        return (self.pair(rows) for rows in progress(self.groups(batch_size, most_tokens)))
+    def batches(
+        self, batch_size: int | None, most_tokens: int | None = None, **how: bool
+    ) -> Iterator[Paired]:
+        return (self.pair(rows, **how) for rows in progress(self.groups(batch_size, most_tokens)))
 
     @torch.no_grad()
-    def pair(self, rows: list[int]) -> Paired:
+    def pair(self, rows: list[int], *, trace: bool = False, detach: bool = False) -> Paired:
+        """Both runs of these rows. With `trace`, the clean one is made by `traced`."""
         batch = Batch([self.examples[i] for i in rows])
         tokens = batch.tokens([e.clean for e in batch.examples])
         keep = batch.reads + max(self._changed(i) - read_columns(self.examples[i]) for i in rows)
-        clean, shared = record_run(self.model, tokens, keep), tokens.width - keep
-        absent = self._state(
-            record_run(self.model, batch.tokens([e.corrupt for e in batch.examples]), keep, like=clean)
-        )
+        corrupt = record_run(self.model, batch.tokens([e.corrupt for e in batch.examples]), keep)
+        frame = Frame(self.model, tokens[:-keep], tokens[-keep:])
+        past = [corrupt.past(layer, frame.prefix.width) for layer in range(self.model.n_layers)]
+        if trace:
+            clean = traced(self.wirings, frame, past, embed(self.model, frame.tokens), detach)
+        else:
+            clean = recorded(self.wirings, record_run(self.model, tokens, keep, like=corrupt))
+        absent = recorded(self.wirings, corrupt)
         if self.ablation != "corrupt":
             absent = self._ablated(absent, batch)
-        past: list[Any] = [clean.past(layer, shared) for layer in range(self.model.n_layers)]
-        frame = Frame(self.model, tokens[:shared], tokens[shared:])
-        return Paired(
-            rows,
-            frame,
-            past,
-            self._state(clean),
-            absent,
-            read(self.model, batch, self.table.iloc[rows], clean),
+        readout = Readout(
+            self.model, batch, self.table.iloc[rows], clean.last.detach()[:, None, -batch.reads :]
         )
+        return Paired(rows, frame, past, clean, absent, readout)
 
-    def _state(self, run: Recording) -> State:
-        state = State(
-            {-1: run.residuals[0]}, {2 * self.model.n_layers: run.residuals[-1]}, run.activations.heads
-        )
-        for layer, (wiring, z, mlp) in enumerate(zip(self.wirings, *run.activations, strict=True)):
-            x, mlp = run.residuals[layer], mlp[:, :, 0]
-            state.written |= {2 * layer: wiring.features(z), 2 * layer + 1: mlp}
-            middle = x if self.graph.parallel else run.residuals[layer + 1].to(x.device) - mlp
-            state.streams |= {2 * layer: x, 2 * layer + 1: middle}
-        return state
+    def gradients(self, paired: Paired, last: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Of the summed metric of a traced run's last stream, [rows, copies × columns, width]."""
+        with torch.enable_grad():
+            readout = paired.read(last.unflatten(1, (-1, paired.frame.tokens.width)))
+            return self.gradient_of(self.metric.compute(readout).sum(), inputs)
+
+    def gradient_of(self, value: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if not value.requires_grad:
+            raise InputError(
+                f"The metric {self.metric.name!r} has no gradient: use one written in differentiable torch."
+            )
+        return torch.autograd.grad(finite(self.model, value), inputs, materialize_grads=True)
 
     def _ablated(self, corrupt: State, batch: Batch) -> State:
-        """Sources set to zero or, over the prompt, to their means; and the streams that they add up to."""
-        state = State(
-            {stage: value * (self.ablation != "zero") for stage, value in corrupt.written.items()}, {}
-        )
+        """Sources set to zero or, over the prompt, to their means."""
+        written = {stage: value * (self.ablation != "zero") for stage, value in corrupt.written.items()}
         for row, e in enumerate(batch.examples if self.ablation == "mean" else ()):
-            for stage, value in state.written.items():
-                value[row, : value.shape[1] - batch.reads + 1][-len(e.clean) :] = self._mean(len(e.clean))[
-                    stage
-                ]
-        x = state.written[-1]
-        for layer, wiring in enumerate(self.wirings):
-            (matrix, bias), x = wiring.writes, x.to(wiring.block.device)
-            middle = x + state.written[2 * layer].flatten(-2) @ matrix.flatten(0, 1) + bias
-            state.streams |= {2 * layer: x, 2 * layer + 1: x if self.graph.parallel else middle}
-            x = middle + state.written[2 * layer + 1]
-        state.streams[2 * self.model.n_layers] = x
-        return state
+            for stage, mean in self._mean(len(e.clean)).items():
+                written[stage][row, : written[stage].shape[1] - batch.reads + 1][-len(e.clean) :] = mean
+        return added_up(self.wirings, written)
 
     def _mean(self, length: int) -> dict[int, Tensor]:
         """Each source at each position, averaged over the corrupt prompts of this length."""
@@ -170,7 +147,9 @@ class Task:
             means: dict[int, Any] = {}
             for rows in batches(self.model, [length] * len(alike), None):
                 tokens = Batch([alike[i] for i in rows]).tokens([alike[i].corrupt for i in rows])
-                for stage, value in self._state(record_run(self.model, tokens, length)).written.items():
+                for stage, value in recorded(
+                    self.wirings, record_run(self.model, tokens, length)
+                ).written.items():
                     means[stage] = means.get(stage, 0) + value.float().sum(0) / len(alike)
             self._means[length] = means
         return self._means[length]

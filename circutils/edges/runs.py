@@ -8,6 +8,7 @@ The first form computes only the nodes that a sparse circuit touches. The second
 and corrects the few destinations that lose an edge. The first is differentiable in the mask.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from circutils.edges.paired import Paired, Task
 from circutils.forward import attend, project, run_mlp, write_heads
+from circutils.kernels import cached_tokens, contract
 
 
 def run_circuit(task: Task, paired: Paired, mask: np.ndarray, soft: Tensor | None = None) -> Tensor:
@@ -42,7 +44,9 @@ class _Run:
         self.task, self.graph, self.paired, self.rows, self.columns = task, task.graph, paired, rows, columns
         x = paired.clean.written[-1]
         self.weights, self.sources = weights.to(x), list[int]()
-        self.deltas = x.new_empty(0 if weights.requires_grad else int(columns.sum()), x.numel())
+        self.step = cached_tokens(x, self.graph.reads(0).stop) * x.shape[-1]
+        room = 0 if weights.requires_grad else int(columns.sum())
+        self.deltas = [x.new_empty(room, len(part)) for part in x.flatten().split(self.step)]
         self.write(-1, x)
 
     def from_absent(self) -> Tensor:
@@ -56,7 +60,7 @@ class _Run:
                     self.mlp(stage, x)
                 else:
                     self.heads(stage, x, absent.projected(wiring, stage))
-        return self.read_one(2 * self.graph.n_layers, absent.streams[2 * self.graph.n_layers])
+        return self.read_one(2 * self.graph.n_layers, absent.last)
 
     def from_clean(self) -> Tensor:
         clean, last = self.paired.clean, 2 * self.graph.n_layers
@@ -74,15 +78,21 @@ class _Run:
     def heads(self, stage: int, x: Tensor, qkv: list[Tensor]) -> Tensor:
         wiring, qkv = self.task.wirings[stage // 2], list(qkv)
         if len(chosen := np.flatnonzero(self.rows[self.graph.reads(stage)])):
-            normed, start = wiring.block.attention_norm(self.read(stage, chosen, x)), 0
+            kinds, start = [], 0
             for kind, (matrices, biases) in enumerate(wiring.reads):
-                first, stop = np.searchsorted(chosen, [start, start + len(matrices)])
-                heads = torch.from_numpy(chosen[first:stop] - start).to(x.device)
-                if len(heads):
-                    own = matrices if len(heads) == len(matrices) else matrices.mT[heads].mT
-                    new = torch.baddbmm(biases[heads, None], normed[first:stop], own)
-                    qkv[kind] = qkv[kind].index_copy(2, heads, new.transpose(0, 1).unflatten(0, x.shape[:2]))
+                among = slice(*np.searchsorted(chosen, [start, start + len(matrices)]))
+                if len(heads := torch.from_numpy(chosen[among] - start).to(x.device)):
+                    own = matrices if len(heads) == len(matrices) else matrices.mT.index_select(0, heads).mT
+                    kinds.append((kind, among, heads, own, biases[heads, None]))
                 start += len(matrices)
+            parts = [
+                [torch.baddbmm(biases, normed[among], own) for _, among, _, own, biases in kinds]
+                for normed in map(wiring.block.attention_norm, self.read(stage, chosen, x))
+            ]
+            for (kind, _, heads, *_), new in zip(kinds, zip(*parts, strict=True), strict=True):
+                qkv[kind] = qkv[kind].index_copy(
+                    2, heads, torch.cat(new, 1).transpose(0, 1).unflatten(0, x.shape[:2])
+                )
         z, _ = attend(wiring.block, qkv, self.paired.frame, self.paired.past[stage // 2])
         self.write(stage, wiring.features(z))
         return z
@@ -92,14 +102,17 @@ class _Run:
         self.write(stage, out)
         return out
 
-    def read(self, stage: int, chosen: np.ndarray, x: Tensor) -> Tensor:
-        """The inputs of a stage's `chosen` destinations: [chosen, tokens, width]."""
+    def read(self, stage: int, chosen: np.ndarray, x: Tensor) -> Iterator[Tensor]:
+        """The inputs of a stage's `chosen` destinations, [chosen, tokens, width], for one run of tokens after another."""
         weights = self.weights[self.graph.reads(stage).start + chosen][:, self.sources]
-        offsets = (weights @ self.deltas[: len(self.sources)]).to(x.device)
-        return offsets.add_(x.flatten()).unflatten(1, (-1, x.shape[-1]))
+        for room, part in zip(self.deltas, x.flatten().split(self.step), strict=True):
+            offsets = contract(weights, room[: len(self.sources)].T)
+            yield offsets.to(x.device).add_(part).unflatten(1, (-1, x.shape[-1]))
 
     def read_one(self, stage: int, x: Tensor) -> Tensor:
-        return self.read(stage, np.arange(1), x).view_as(x) if self.rows[self.graph.reads(stage)][0] else x
+        if not self.rows[self.graph.reads(stage)][0]:
+            return x
+        return torch.cat(list(self.read(stage, np.arange(1), x)), 1).view_as(x)
 
     def write(self, stage: int, value: Tensor) -> None:
         if not len(units := np.flatnonzero(self.columns[self.graph.writes(stage)])):
@@ -108,9 +121,9 @@ class _Run:
         if stage % 2 == 0:
             heads = slice(None) if len(units) == self.graph.n_heads else torch.from_numpy(units)
             delta = self.task.wirings[stage // 2].outputs(delta, heads)
-        delta = delta.reshape(len(units), -1).to(self.deltas.device)
-        if self.weights.requires_grad:  # autograd cannot follow writes into a shared buffer
-            self.deltas = torch.cat([self.deltas, delta])
-        else:
-            self.deltas[len(self.sources) :][: len(units)] = delta
+        for at, part in enumerate(delta.reshape(len(units), -1).to(self.weights.device).split(self.step, 1)):
+            if self.weights.requires_grad:  # autograd cannot follow writes into a shared buffer
+                self.deltas[at] = torch.cat([self.deltas[at], part])
+            else:
+                self.deltas[at][len(self.sources) :][: len(units)] = part
         self.sources += (self.graph.writes(stage).start + units).tolist()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from circutils.architectures import Block
 from circutils.errors import InputError
+from circutils.forward import project
 from circutils.kernels import linear, weights
 from circutils.models import Model
 
@@ -36,6 +37,12 @@ class Wiring:
         )
         parts = zip(self.block.split_qkv(list(matrices)), self.block.split_qkv(list(biases)), strict=True)
         return [(matrix.transpose(0, 1), bias) for matrix, bias in parts]
+
+    @cached_property
+    def at_zero(self) -> Tensor:
+        """Every q, k and v when the block's input is zero: [inputs, head width]."""
+        zero = torch.zeros(1, 1, self.model.width, dtype=self.model.dtype, device=self.block.device)
+        return torch.cat(project(self.block, zero), dim=2)[0, 0]
 
     @cached_property
     def writes(self) -> tuple[Tensor, Tensor]:

@@ -100,6 +100,30 @@ def test_the_gradient_of_a_sparse_mask_leaves_out_no_edge(any_model):
     assert_allclose(*gradients, atol=1e-4)
 
 
+def test_working_on_a_few_tokens_at_a_time_changes_no_result(model, monkeypatch):
+    edges = all_edges(model)
+    circuits = {share: random.Random(0).sample(edges, round(share * len(edges))) for share in (0.3, 0.8)}
+
+    def found():
+        learned = cu.learn_edges(model, ROWS, (20, 40), steps=2).to_series()
+        return [*cu.evaluate_circuits(model, ROWS, circuits).metric, *learned]
+
+    whole = found()
+    monkeypatch.setattr("circutils.kernels._CACHED_NUMBERS", 2 * 3 * model.n_heads * model.width)
+    assert_allclose(found(), whole, atol=1e-3)
+
+
+def test_edge_methods_work_in_mixed_precision(model):
+    exact = cu.attribute_edges(model, ROWS)
+    with cu.mixed_precision(model, "bfloat16"):
+        rough = cu.attribute_edges(model, ROWS)
+        kept = cu.faithfulness(model, ROWS, exact.top(len(exact) * 3 // 4))
+    assert rough.to_series().corr(exact.to_series()) > 0.99
+    assert kept.value == pytest.approx(
+        cu.faithfulness(model, ROWS, exact.top(len(exact) * 3 // 4)).value, abs=0.1
+    )
+
+
 def test_learning_beats_its_starting_point_and_is_seeded(model):
     rows = tiny.pairs(12)
     start, learned, again = (cu.learn_circuit(model, rows, 40, steps=steps) for steps in (0, 150, 150))
