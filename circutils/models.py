@@ -2,7 +2,8 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -112,6 +113,13 @@ def expect_decoder(model: object) -> None:
 def expect_translator(model: object) -> None:
     if not isinstance(model, Translator):
         raise InputError(f"This needs a translation model from load_model, of type {', '.join(LAYOUTS)}.")
+
+
+def stand_in(model: Model) -> Model:
+    """New modules over the same weights, frozen."""
+    shared: dict[int, Any] = {id(p): torch.nn.Parameter(p.detach(), False) for p in model.module.parameters()}
+    shared |= {id(buffer): buffer for buffer in model.module.buffers()}
+    return replace(model, module=deepcopy(model.module, shared))
 
 
 def _wrap(module: Any, *arguments: Any) -> Model:

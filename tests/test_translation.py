@@ -108,6 +108,20 @@ def test_candidates_with_the_same_tokens_tie_and_are_wrong(translator):
     assert cu.contrast(translator, items).loc[0, ["margin", "correct"]].tolist() == [0, False]
 
 
+@pytest.mark.parametrize("beams", [1, 2])
+def test_contexts_of_different_lengths_translate_as_they_do_alone(translator, beams, monkeypatch):
+    special = translator.tokenizer.all_special_ids  # a random model writes ids that have no text
+    monkeypatch.setattr(
+        translator.tokenizer, "decode", lambda ids, **_: str([i for i in ids if i not in special])
+    )
+    rows = cu.datasets.pronoun_templates("German")[:3].assign(source="It was huge.")
+    items = cu.align(translator, rows, "German", [0, 1, 1])
+    items["source_ids"] = [items.source_ids.iloc[0]] * 3  # one limit of length for all
+    assert items.given_ids.map(len).nunique() > 1
+    together, alone = (cu.translate(translator, items, beams=beams, batch_size=n) for n in (3, 1))
+    assert together.tolist() == alone.tolist()
+
+
 def test_translations_follow_the_context_whatever_the_batch(translator):
     items = cu.align(translator, cu.datasets.pronoun_templates("German")[:2], "German")
     for item, found in zip(items.itertuples(), cu.translate(translator, items, beams=1), strict=True):

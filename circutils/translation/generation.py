@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from circutils.errors import InputError
-from circutils.models import Translator
+from circutils.kernels import reroute
+from circutils.models import Translator, stand_in
 from circutils.stats import Estimate, bootstrap
 from circutils.sweeps import progress
 from circutils.translation.alignment import aligned_rows
@@ -24,28 +26,31 @@ def translate(model: Translator, items: pd.DataFrame, *, beams: int = 5, batch_s
         raise InputError("beams and batch_size must be 1 or more.")
     texts, device = pd.Series("", aligned_rows(model, items).index, name="translation"), model.module.device
     ordered = items.sort_values("source_ids", key=lambda ids: ids.map(len), kind="stable")
-    # Padding would move a context's positions, so the contexts of a batch have one length.
+    # Padding moves a context's positions, which only a model with relative ones does not notice.
+    relative = model.layout.positions(model.module.get_decoder(), 1) is None
     parts = [
         rows.iloc[i : i + batch_size]
-        for _, rows in ordered.groupby(ordered.given_ids.map(len))
+        for _, rows in ordered.groupby(ordered.given_ids.map(len) * (not relative))
         for i in range(0, len(rows), batch_size)
     ]
     with translating(model):
+        module = reroute(stand_in(model).module)
         for rows in progress(parts):
             source, real = pad(rows.source_ids.tolist(), model.tokenizer.pad_token_id)
-            given = pad([(model.start_id, *ids) for ids in rows.given_ids])[0]
-            limits = (2 * real.sum(1) + 16 + given.shape[1]).clamp(max=model.max_tokens).tolist()
-            written = model.module.generate(
+            backwards = pad([(model.start_id, *ids)[::-1] for ids in rows.given_ids], model.start_id)
+            given, seen = (part.flip(1) for part in backwards)
+            limits = torch.minimum(2 * real.sum(1) + 16, model.max_tokens - seen.sum(1)).tolist()
+            written = module.generate(
                 source.to(device),
                 attention_mask=real.long().to(device),
                 decoder_input_ids=given.to(device),
-                max_length=max(limits),
-                min_length=given.shape[1]
-                + 1,  # a model trained on single sentences would stop after the context
+                decoder_attention_mask=seen.long().to(device),
+                max_length=given.shape[1] + max(limits),
+                min_length=given.shape[1] + 1,  # a model of single sentences would stop after the context
                 num_beams=beams,
                 do_sample=False,
-            )
-            own = [ids[given.shape[1] : limit] for ids, limit in zip(written.tolist(), limits, strict=True)]
+            )[:, given.shape[1] :]
+            own = [ids[:limit] for ids, limit in zip(written.tolist(), limits, strict=True)]
             texts[rows.index] = [model.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in own]
     return texts
 

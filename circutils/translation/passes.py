@@ -197,7 +197,7 @@ def translating(model: Translator) -> AbstractContextManager[None]:
 
     def verify() -> None:
         ids = tuple(range(len(model.tokenizer) // 3, len(model.tokenizer) // 3 + 5))
-        run = Pass(model, Trees.grow(model.start_id, [ids], [[ids[::-1]]], [[0]], []))
+        run = Pass(model, Trees.grow(model.start_id, [ids], [[ids[::-1]]], [0], []))
         run.run(run.trees.real_target)
         theirs = model.module(run.trees.source, decoder_input_ids=run.trees.ids, use_cache=False).logits
         check_logits(model, run.logits(run.last[0, 0]), theirs[0])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circutils import kernels
 from circutils.attention.patterns import PatternEdits, Run, by_start, weight
-from circutils.attention.relations import Relation
+from circutils.attention.relations import Places, Relation
 from circutils.batching import group, row_limit
 from circutils.errors import InputError, listing
 from circutils.models import Translator
@@ -104,25 +104,7 @@ def passes(
     """Batches of similar items: their row numbers, a pass that has not run yet, and the relations' masks."""
     most_rows = row_limit(batch_size, _MOST_ROWS)
     sources, targets, unscored = items.source_ids.tolist(), items.target_ids.tolist(), items.unscored.tolist()
-    # Each end of each relation, and whether it lies in the source.
-    ends = [
-        (places, relation.kind in kinds)
-        for relation in relations
-        for places, kinds in zip(relation.places(items), ("e", "ec"), strict=True)
-    ]
-    for places, in_source in ends:
-        limits = [
-            len(source if in_source else max(texts, key=len))
-            for source, texts in zip(sources, targets, strict=True)
-        ]
-        if wrong := [
-            r
-            for r, cell, n in zip(items.index, places, limits, strict=True)
-            if any(not 0 <= i < n for p in cell for i in p)
-        ]:
-            raise InputError(
-                f"The relation has positions outside rows {listing(wrong)}: count from 0, on the side that its kind reads."
-            )
+    ends = _ends(items, relations)
     marks = [places for places, in_source in ends if not in_source]
     if reference_only:  # and only as far as it is marked
         reach = [
@@ -141,7 +123,7 @@ def passes(
             model.start_id,
             [sources[i] for i in rows],
             [targets[i] for i in rows],
-            [[unscored[i]] * len(targets[i]) for i in rows],
+            [unscored[i] for i in rows],
             [[places[i] for i in rows] for places in marks],
         )
         run = Pass(model, trees)
@@ -151,6 +133,23 @@ def passes(
             for at, row in enumerate(rows if in_source else ()):
                 masks[-1][at, list(places[row][0])] = True
         yield rows, run, list(zip(masks[::2], masks[1::2], strict=True))
+
+
+def _ends(items: pd.DataFrame, relations: Sequence[Relation]) -> list[tuple[list[list[Places]], bool]]:
+    """The queries and then the keys of each relation, each with whether it lies in the source."""
+    ends = [
+        (places, relation.kind in kinds)
+        for relation in relations
+        for places, kinds in zip(relation.places(items), ("e", "ec"), strict=True)
+    ]
+    lengths = items.target_ids.map(lambda texts: max(map(len, texts))), items.source_ids.map(len)
+    for places, in_source in ends:
+        cells = zip(items.index, places, lengths[in_source], strict=True)
+        if wrong := [row for row, cell, n in cells if any(not 0 <= i < n for p in cell for i in p)]:
+            raise InputError(
+                f"The relation has positions outside rows {listing(wrong)}: count from 0, on the side that its kind reads."
+            )
+    return ends
 
 
 def _margin(trees: Trees, totals: Tensor) -> Tensor:

@@ -33,10 +33,10 @@ class Trees(NamedTuple):
         start_id: int,
         sources: Sequence[Ids],
         candidates: Sequence[Sequence[Ids]],
-        unscored: Sequence[Sequence[int]],
+        unscored: Sequence[int],
         marks: Sequence[Marks],
     ) -> "Trees":
-        """`unscored` counts each candidate's leading tokens that are given. Position i predicts token i."""
+        """`unscored` counts each row's leading tokens that are given. Position i predicts token i."""
         paths, flags = list[list[list[int]]](), list[list[np.ndarray]]()
         for row, texts in enumerate(candidates):
             nodes = dict[tuple[int, int, bytes], int]()
@@ -55,8 +55,8 @@ class Trees(NamedTuple):
         sees = np.tile(np.eye(shape[1], dtype=bool), (shape[0], 1, 1))
         targets = np.full((*shape, max(map(len, candidates))), NO_TARGET)
         masks = np.zeros((*shape, len(marks)), bool)
-        for row, texts in enumerate(candidates):
-            for at, (ids, path, given) in enumerate(zip(texts, paths[row], unscored[row], strict=True)):
+        for row, (texts, given) in enumerate(zip(candidates, unscored, strict=True)):
+            for at, (ids, path) in enumerate(zip(texts, paths[row], strict=True)):
                 inputs[row, path], places[row, path], filled[row, path] = (
                     (start_id, *ids[:-1]),
                     range(len(ids)),

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from circutils.components import parse
 from circutils.errors import InputError
-from circutils.models import Model, Translator
+from circutils.models import Model, Translator, stand_in
 from circutils.precision import rounded
-from circutils.tuning.updates import Delta, stand_in
+from circutils.tuning.updates import Delta
 
 
 class Trainee:
@@ -35,6 +35,7 @@ class Trainee:
         self._deltas: dict[str, Callable[[], Delta]] = {}
 
     def deltas(self) -> dict[str, Delta]:
+        """What training changed. They take the trained parameters' memory, so this comes last."""
         with torch.no_grad():
             found = {name: compute() for name, compute in self._deltas.items()}
         return {name: Delta(*(t if t is None else t.detach().cpu() for t in d)) for name, d in found.items()}  # type: ignore[arg-type]
@@ -52,7 +53,7 @@ class Trainee:
             parameter.data = base.to(torch.float32, copy=True)
             self.parameters.append(parameter.requires_grad_())
             self._deltas[self._names[id(parameter)]] = partial(
-                lambda new, old: Delta(new - old), parameter, base
+                lambda new, old: Delta(new.data.sub_(old)), parameter, base
             )
 
     def free_norms(self) -> None:

@@ -16,6 +16,7 @@ from circutils.attention.patterns import force
 from circutils.attention.relations import Relation, as_relation
 from circutils.components import parse
 from circutils.errors import InputError
+from circutils.kernels import reroute
 from circutils.models import Translator
 from circutils.precision import autocast
 from circutils.translation.alignment import aligned_rows
@@ -170,7 +171,7 @@ def tune_translation(
         Schedule(epochs, learning_rate, batch_size, weight_decay, seed),
         Trainee(model, model.dtype),
     )
-    trainee.free([trainee.model.module])
+    trainee.free([reroute(trainee.model.module)])
 
     def loss(rows: np.ndarray) -> Iterator[Tensor]:
         total = sum(len(targets[i]) for i in rows)

@@ -4,20 +4,19 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from circutils.errors import InputError
 from circutils.files import replacing
 from circutils.formats import read_tensors
-from circutils.models import Model
+from circutils.models import Model, stand_in
 from circutils.precision import rounded
 
 FORMAT = 1
@@ -116,13 +115,6 @@ class Update:
         losses = f", loss {self.losses[0]:.3g} to {self.losses[-1]:.3g}" if self.losses else ""
         cut = f", {self.notes['shortened']} texts shortened" if self.notes.get("shortened") else ""
         return f"Update({self.method} of {self.model}: {self.n_parameters:,} parameters, {len(self.losses)} steps{losses}{cut})"
-
-
-def stand_in(model: Model) -> Model:
-    """New modules over the same weights, frozen."""
-    shared: dict[int, Any] = {id(p): nn.Parameter(p.detach(), False) for p in model.module.parameters()}
-    shared |= {id(buffer): buffer for buffer in model.module.buffers()}
-    return replace(model, module=deepcopy(model.module, shared))
 
 
 def probe(model: Model) -> Tensor:
