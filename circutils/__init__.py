@@ -26,6 +26,7 @@ _EXPORTS = {
     "edges.learning": ["learn_circuit", "learn_edges"],
     "edges.patching": ["patch_edges", "patch_paths"],
     "errors": ["InputError"],
+    "files": ["short_name"],
     "labels": ["Classifier", "read_labelled"],
     "metrics": ["token_mass", "top_token_in"],
     "models": ["Model", "load_model"],

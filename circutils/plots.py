@@ -6,6 +6,7 @@ either, one for each line. Named index levels count as columns.
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from itertools import cycle
 from typing import Any, TypeAlias
 
 import matplotlib as mpl
@@ -36,7 +37,7 @@ THEME: dict[Any, Any] = {
     "legend.frameon": False,
     "pdf.fonttype": 42,  # publishers refuse the default Type 3 fonts
 }
-_MARKERS = "osD^vPX"
+_MARKERS = "osD^vPX<>"
 
 
 def _themed() -> AbstractContextManager[None]:
@@ -94,20 +95,19 @@ def _tidy(data: Data, hue: str | None) -> tuple[pd.DataFrame, str | None]:
 
 
 def _series(table: pd.DataFrame, hue: str | None) -> Iterator[tuple[int, pd.DataFrame, dict[str, Any]]]:
-    """Each value of `hue` with its rows and style. A series named `random…` is a control, drawn in grey."""
-    colours = iter(COLOURS * (len(table) + 1))
-    for at, (name, rows) in enumerate(table.groupby(hue, sort=False) if hue else [("", table)]):
-        colour = CONTROL if str(name).startswith("random") else next(colours)
-        yield (
-            at,
-            rows,
-            {
-                "label": _plain(name),
-                "color": colour,
-                "marker": _MARKERS[at % len(_MARKERS)],
-                "markersize": 4.5,
-            },
-        )
+    """Each value of `hue` with its rows and style. A series named `random…` is a control, drawn in grey.
+
+    A categorical `hue` keeps each category's style, whichever others are present.
+    """
+    groups = dict(iter(table.groupby(hue, sort=False, observed=True))) if hue else {"": table}
+    names = list(table[hue].cat.categories if hue and table[hue].dtype == "category" else groups)
+    colours = cycle(COLOURS)
+    styles = {
+        name: {"color": CONTROL if str(name).startswith("random") else next(colours), "marker": marker}
+        for name, marker in zip(names, cycle(_MARKERS))
+    }
+    for at, (name, rows) in enumerate(groups.items()):
+        yield at, rows, styles[name] | {"label": _plain(name), "markersize": 4.5}
 
 
 def heatmap(
@@ -221,8 +221,15 @@ def points(places: np.ndarray, kinds: pd.Series, ax: Axes | None = None, *, titl
     with drawing(ax, (5, 4), title, "", "") as ax:
         for _, rows, style in _series(pd.DataFrame(places, kinds.index).assign(kind=kinds), "kind"):
             ax.plot(rows[0], rows[1], linestyle="", **style)
-        for label, place in zip(kinds.index, places, strict=True):
-            ax.annotate(_plain(label), place, (0, 4), textcoords="offset points", ha="center", fontsize=7)
+        scaled = (places - places.min(0)) / np.ptp(places, axis=0).clip(1e-9)
+        crowds = hierarchy.fclusterdata(scaled * [1, 2], 0.16, "distance") if len(places) > 1 else np.ones(1)
+        for crowd in np.unique(crowds):  # labels that would overlap are listed together, from the top down
+            own = np.flatnonzero(crowds == crowd)[np.argsort(-places[crowds == crowd, 1])]
+            text, top = (
+                "\n".join(map(_plain, kinds.index[own])),
+                (places[own, 0].mean(), places[own, 1].max()),
+            )
+            ax.annotate(text, top, (0, 4), textcoords="offset points", ha="center", va="bottom", fontsize=7)
         ax.set(xticks=[], yticks=[])
         ax.margins(0.18)
     return ax

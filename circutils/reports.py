@@ -2,8 +2,10 @@
 
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import matplotlib as mpl
@@ -13,6 +15,7 @@ from matplotlib.axes import Axes
 from circutils import checkpoints, parameters, provenance
 from circutils.claims import Claims
 from circutils.errors import InputError, unknown
+from circutils.files import short_name
 from circutils.plots import THEME
 from circutils.resuming import Steps
 from circutils.tables import read_csv, write_csv
@@ -91,25 +94,33 @@ def _checked_parameters(namespace: dict[str, Any]) -> dict[str, Any]:
     return parameters.resolve(history[cells[-1]], {name: namespace[name] for name in names})
 
 
-def read_runs(runs: Iterable[str | Path], table: str) -> pd.DataFrame:
-    """One saved table from every finished run in or under the given folders, with the runs' parameters.
+def read_runs(
+    runs: Iterable[str | Path], table: str, *, model: str = "", setting: Callable[[Any], str] | None = None
+) -> pd.DataFrame:
+    """One saved table from every finished run in or under the given folders, or from those of one `model`.
 
-    The column `run` names the folder. A parameter that is a list, or is also a column, is left out.
+    The runs' parameters join it, less any that is a list or already a column, and `run` names the folder. `setting`
+    makes a column of labels from each run's parameters, as in `lambda run: f"{run.model}, {run.task}"`. Models
+    have their short names there, and runs with the same label are told apart by the ends of their names.
     """
-    runs, parts = list(runs), []
+    runs, parts, labels = list(runs), [], {}
     for folder in (path.parent for run in runs for path in sorted(Path(run).rglob("run.json"))):
-        if not folder.name.startswith(".") and (record := provenance.read_record(folder)):
-            if not (path := folder / f"{table}.csv").is_file():
-                raise unknown(f"table of {folder.name}", table, sorted(p.stem for p in folder.glob("*.csv")))
-            part = read_csv(path)
-            settings = {
-                k: v
-                for k, v in record["parameters"].items()
-                if k not in part and not isinstance(v, list | dict)
-            }
-            parts.append(part.assign(run=folder.name, **settings))
+        record = not folder.name.startswith(".") and provenance.read_record(folder)
+        if not record or model not in ("", (given := record["parameters"]).get("model")):
+            continue
+        if not (path := folder / f"{table}.csv").is_file():
+            raise unknown(f"table of {folder.name}", table, sorted(p.stem for p in folder.glob("*.csv")))
+        part = read_csv(path)
+        columns = {k: v for k, v in given.items() if k not in part and not isinstance(v, list | dict)}
+        parts.append(part.assign(run=folder.name, **columns))
+        if setting:
+            short = {key: short_name(name) for key, name in provenance.models_in(given).items()}
+            labels[folder.name] = setting(SimpleNamespace(**given | short))
     if not parts:
         raise InputError(
-            f"There are no finished runs in {', '.join(map(str, runs))}: make some with `circutils run`."
+            f"There are no finished runs{f' of {model}' * bool(model)} in {', '.join(map(str, runs))}: "
+            "make some with `circutils run`."
         )
-    return pd.concat(parts, ignore_index=True)
+    found, uses = pd.concat(parts, ignore_index=True), Counter(labels.values())
+    distinct = {run: label + f" {run[-6:]}" * (uses[label] > 1) for run, label in labels.items()}
+    return found.assign(setting=found.run.map(distinct)) if setting else found

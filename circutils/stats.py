@@ -54,11 +54,12 @@ def crossed_bootstrap(
 ) -> Estimate:
     """The mean of a table of seeds by items, or of one row, with a 95% interval from resampling both.
 
-    Items with the same label in `groups`, such as a document, are resampled together.
+    Items with the same label in `groups`, such as a document, are resampled together. A table of zeros has no interval:
+    that nothing changed on these items does not show that nothing would on others.
     """
     values, rng = np.atleast_2d(np.asarray(table, dtype=float)), np.random.default_rng(seed)
-    if not values.size:
-        return Estimate(math.nan, math.nan, math.nan)
+    if not values.any():
+        return Estimate(0.0 if values.size else math.nan, math.nan, math.nan)
     codes = np.arange(values.shape[1]) if groups is None else pd.factorize(np.asarray(groups))[0]
     sums = np.array([np.bincount(codes, row) for row in values])
     rows, columns = (rng.multinomial(n, np.full(n, 1 / n), resamples) / n for n in sums.shape)
@@ -119,6 +120,12 @@ def estimates(
     """A row of `value`, `low` and `high` for each column of `samples`."""
     table = pd.DataFrame(samples)
     return pd.DataFrame([estimate(column) for column in table.to_numpy().T], table.columns, Estimate._fields)
+
+
+def balanced(rows: pd.DataFrame, by: str, n: int, *, seed: int = 0) -> pd.DataFrame:
+    """Up to `n` rows in a random order that takes from each value of the column `by` in turn."""
+    shuffled = rows.sample(frac=1, random_state=seed)
+    return shuffled.iloc[np.argsort(shuffled.groupby(by).cumcount(), kind="stable")[:n]]
 
 
 def random_controls(

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import pandas as pd
@@ -22,7 +21,7 @@ from circutils.pairs import Prompts, read_prompts
 from circutils.positions import Positions, select
 from circutils.replay import finite, reading, record_run
 from circutils.scores import Scores
-from circutils.sweeps import Change, batches, progress, sweep
+from circutils.sweeps import Change, batches, levels, progress, sweep
 from circutils.tokens import Example, tokenize
 
 Vectors = Mapping[str, Tensor]
@@ -64,7 +63,7 @@ def steer(
     table, metric = read_prompts(prompts), as_metric(metric)
     examples = tokenize(model, table, metric.score)
     sets = component_sets(model, {"all": list(vectors)} if components is None else components)
-    runs = [(label, a) for label in sets for a in _alphas(alpha)]
+    runs = [(label, a) for label in sets for a in levels("alpha", alpha)]
     change = Change(Activations.from_vectors(model, vectors, sets.values()), 1.0, [a for _, a in runs])
     clean, places = [e.clean for e in examples], [select(model, examples, positions)]
     before, after = sweep(
@@ -89,7 +88,7 @@ def generate(
     the model's end-of-text token.
     """
     table = read_prompts(prompts)
-    runs = [(e, a) for e in tokenize(model, table) for a in _alphas(alpha)]
+    runs = [(e, a) for e in tokenize(model, table) for a in levels("alpha", alpha)]
     lengths = [len(e.clean) + max_new_tokens for e, _ in runs]
     if max_new_tokens < 1 or max(lengths) - 1 > model.max_tokens:
         most = model.max_tokens + 1 - max(lengths) + max_new_tokens
@@ -151,10 +150,3 @@ def steered(model: Model, vectors: Vectors, alpha: float = 1.0) -> Iterator[None
                 writer = block.mlp_post_norm or block.mlp
                 hooks.enter_context(writer.register_forward_hook(lambda _, args, out, v=mlp: add(v, out)))
         yield
-
-
-def _alphas(alpha: Any) -> list[float]:
-    alphas: list[Any] = [alpha] if isinstance(alpha, Real) else list(dict.fromkeys(alpha))
-    if not alphas:
-        raise InputError("No alpha was given: pass a number or a list of numbers.")
-    return alphas

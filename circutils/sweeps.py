@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from numbers import Real
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from tqdm.auto import tqdm
 from circutils import kernels
 from circutils.batching import Batch, group, read_columns, row_limit
 from circutils.edits import Activations, Edits, first_layers, membership
+from circutils.errors import InputError
 from circutils.metrics import Metric, Readout
 from circutils.models import Model
 from circutils.positions import Selection
@@ -50,6 +52,13 @@ def batches(
 
 def copies_per_pass(model: Model, rows: int, width: int) -> int:
     return max(1, min(kernels.pass_tokens(model) // (rows * width), _MOST_COLUMNS // width))
+
+
+def levels(name: str, given: Any) -> list[float]:
+    """A number or several, each of which gets a run of its own."""
+    if not (found := list(dict.fromkeys([given] if isinstance(given, Real) else given))):
+        raise InputError(f"No {name} was given: pass a number or a list of numbers.")
+    return cast(list[float], found)
 
 
 def progress(steps: Iterable[T], unit: str = "batch") -> Iterable[T]:

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from circutils.errors import InputError, listing
+from circutils.formulas import guarded, unguarded
 from circutils.workbooks import Altered, read_sheets
 
 Table: TypeAlias = str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
@@ -21,7 +22,6 @@ Named: TypeAlias = Callable[[Sequence[object]], float]  # the share of the requi
 MAX_BYTES = 200_000_000
 MAX_ROWS = 1_000_000
 _HEADER_WITHIN = 50  # rows
-_FORMULA = r"'*(?:[=@\t\r]|[+-](?![\d.]+$))"
 # Text that would not be read back as text unless it is quoted.
 _AMBIGUOUS = r"(?is)\s*[+-]?([\d.]+(e[+-]?\d+)?|inf|infinity|nan|true|false)\s*|\s+|.*\r.*"
 _QUOTED = "\ufdd0,"  # marks such text on its way through pandas; Unicode reserves the character for this
@@ -209,7 +209,7 @@ def write_csv(table: pd.DataFrame, path: Path, float_format: str | None = "%.8g"
     def guard(cell: Any) -> Any:
         if not isinstance(cell, str):
             return cell
-        cell = f"'{cell}" if re.match(_FORMULA, cell) else cell
+        cell = guarded(cell)
         return _QUOTED + cell if re.fullmatch(_AMBIGUOUS, cell) else cell
 
     table = table.apply(lambda cells: cells if pd.api.types.is_float_dtype(cells) else cells.map(guard))
@@ -221,10 +221,7 @@ def read_csv(path: Path) -> pd.DataFrame:
     """Read back what `write_csv` wrote: a quoted cell is text."""
 
     def unguard(cell: Any) -> Any:
-        if not isinstance(cell, str):
-            return cell
-        cell = cell.removeprefix(_QUOTED)
-        return cell[1:] if re.match(f"'{_FORMULA}", cell) else cell
+        return unguarded(cell.removeprefix(_QUOTED)) if isinstance(cell, str) else cell
 
     def mark(quoted: re.Match[str]) -> str:
         return f'"{_QUOTED}{quoted[0][1:]}' if len(quoted[0]) > 2 else quoted[0]

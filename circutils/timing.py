@@ -1,15 +1,22 @@
-"""Seconds and peak memory, for the benchmarks."""
+"""Seconds, peak memory and arithmetic, for the benchmarks."""
 
 import gc
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from statistics import median
 from typing import Any, TypeVar
+from unittest import mock
 
+import numpy as np
 import pandas as pd
 import psutil
+import torch
+
+from circutils import kernels
+from circutils.scores import Scores
 
 T = TypeVar("T")
 
@@ -50,6 +57,68 @@ class Timings:
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.rows)
+
+
+class Survey:
+    """circutils beside a plain script, job by job. `peak` is this CPU's operations per second on one large product."""
+
+    def __init__(self) -> None:
+        self._timings, self._rows, x = Timings(so_far=True), list[dict[str, Any]](), torch.ones(2048, 2048)
+        self.peak = 2 * 2048**3 / min(self._timed(lambda: kernels.contract(x, x), 1)[1] for _ in range(7))
+
+    def run(
+        self,
+        job: str,
+        case: str,
+        ours: Callable[[pd.DataFrame], Any],
+        theirs: Callable[[pd.DataFrame], Any] | None,
+        rows: pd.DataFrame,
+        *,
+        most: int | None = None,
+        repeats: int = 1,
+    ) -> None:
+        """`theirs` gets the first `most` rows, and its time is scaled up. If it gets all and returns numbers, they are compared."""
+        operations = [0]
+        with _counting(operations):
+            mine, seconds = self._timed(lambda: ours(rows), repeats)
+        row = {
+            "job": job,
+            "input": case,
+            "seconds": seconds,
+            "rate": operations[0] / repeats / seconds / self.peak,
+        }
+        if theirs:
+            other, plain = self._timed(lambda: theirs(rows[:most]), repeats)
+            plain *= len(rows) / len(rows[:most])
+            row |= {"plain seconds": plain, "value": plain / seconds}
+            if other is not None and len(rows) == len(rows[:most]):
+                row["error"] = np.abs(
+                    np.asarray(mine.to_series() if isinstance(mine, Scores) else mine) - other
+                ).max()
+        self._rows.append(row)
+
+    def to_frame(self) -> pd.DataFrame:
+        """`value` is how many times as fast circutils is, and `rate` its products' share of the peak."""
+        return pd.DataFrame(self._rows)
+
+    def _timed(self, job: Callable[[], T], repeats: int) -> tuple[T, float]:
+        return self._timings.run("", "", job, repeats), self._timings.rows[-1]["seconds"]
+
+
+@contextmanager
+def _counting(operations: list[int]) -> Iterator[None]:
+    def counted(product: Callable[..., Any]) -> Callable[..., Any]:
+        def count(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
+            operations[0] += 2 * x.numel() * len(weight)
+            return product(x, weight, *rest)
+
+        return count
+
+    with ExitStack() as stack:
+        for owner, name in ((torch.ops.mkldnn, "_linear_pointwise"), (torch.nn.functional, "linear")):
+            if hasattr(owner, name):
+                stack.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name))))
+        yield
 
 
 def _peak_so_far() -> int:

@@ -2,6 +2,7 @@ import json
 import math
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
@@ -103,3 +104,26 @@ def test_a_report_keeps_dollars_as_text_and_names_a_missing_table(tmp_path):
     assert "mathjax_ignore" in data._repr_html_() and "<script>" not in data._repr_html_()
     with pytest.raises(cu.InputError, match="did you mean 'dots'"):
         cu.read_runs([tmp_path], "dot")
+
+
+def test_runs_are_filtered_by_model_and_labelled_apart(tmp_path):
+    for name, model in {"a_111111": "x/small", "b_222222": "x/small", "c_333333": "C:\\big\\"}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "t.csv").write_text("value\n1\n")
+        (tmp_path / name / "run.json").write_text(json.dumps({"parameters": {"model": model, "task": "$x"}}))
+    found = cu.read_runs([tmp_path], "t", setting=lambda run: f"{run.model}, {run.task}")
+    assert found.setting.tolist() == ["small, $x 111111", "small, $x 222222", "big, $x"]
+    assert cu.read_runs([tmp_path], "t", model="x/small").run.tolist() == ["a_111111", "b_222222"]
+    with pytest.raises(cu.InputError, match="no finished runs of x/other"):
+        cu.read_runs([tmp_path], "t", model="x/other")
+
+
+def test_a_category_keeps_its_style_when_others_are_absent():
+    table = pd.DataFrame({"x": [1, 2, 3], "value": 1.0, "method": pd.Categorical(list("abc"))})
+    whole, part = (cu.plots.curves(rows, "x", hue="method").lines[-1] for rows in (table, table[2:]))
+    assert (whole.get_color(), whole.get_marker()) == (part.get_color(), part.get_marker())
+
+
+def test_labels_of_points_that_crowd_are_listed_together():
+    ax = cu.plots.points(np.array([[0, 0], [0.01, 0.01], [1, 1]]), pd.Series(1, list("abc")))
+    assert sorted(text.get_text() for text in ax.texts) == ["b\na", "c"]

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 
@@ -91,3 +92,16 @@ def test_pearson_leaves_out_missing_pairs():
         np.corrcoef([1, 2, 4], [1, 3, 2])[0, 1]
     )
     assert stats.pearson([0.1] * 3, [1, 3, 2]) == 0
+
+
+def test_no_change_on_any_item_is_inconclusive():
+    claims = cu.Claims()
+    claims.add("It gains", "", stats.crossed_bootstrap(np.zeros((2, 9))), above=0)
+    claims.add("It loses little", "", stats.crossed_bootstrap(np.zeros(9)), above=-0.05)
+    assert claims.to_frame()[["value", "verdict"]].to_numpy().tolist() == [[0, "inconclusive"]] * 2
+
+
+def test_balanced_rows_take_from_each_value_in_turn():
+    rows = pd.DataFrame({"kind": list("aaaaaaabbbc")})
+    assert stats.balanced(rows, "kind", 7).kind.value_counts().to_dict() == {"a": 3, "b": 3, "c": 1}
+    assert sorted(stats.balanced(rows, "kind", 99, seed=1).index) == list(rows.index)

@@ -3,8 +3,7 @@
 Each function takes a translation model with aligned items, or a decoder-only model with prompts or pairs.
 """
 
-from collections.abc import Mapping, Sequence
-from numbers import Real
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from circutils.metrics import MetricLike, as_metric
 from circutils.models import Model, Translator, expect_decoder
 from circutils.pairs import read_prompts
 from circutils.scores import Scores
+from circutils.sweeps import levels
 from circutils.translation import scoring
 from circutils.translation.alignment import aligned_rows
 
@@ -65,13 +65,12 @@ def set_attention(
     relation's label if there is a dict of them. M is the margin of `contrast`, or for a decoder-only model the
     `metric`. Cost: a forward pass, and for each edit the layers and tokens after it.
     """
-    masses: list[Any] = [mass] if isinstance(mass, Real) else list(dict.fromkeys(mass))  # type: ignore[arg-type]
-    if not masses or not all(0 < m < 1 for m in masses):
+    if not all(0 < m < 1 for m in levels("mass", mass)):
         raise InputError(f"The mass is {mass}: give numbers between 0 and 1, such as 0.01 and 0.99.")
     relations, runs = _relations(model, relation), dict[tuple[Any, ...], Run]()
     for at, (name, r) in enumerate(relations.items()):
         for label, heads in head_sets(model, components, r.kind).items():
-            runs |= {(name, label, m): Run(at, heads, float(m)) for m in masses}
+            runs |= {(name, label, m): Run(at, heads, float(m)) for m in levels("mass", mass)}
     labels = _index(list(runs), relation, ["component", "mass"])
     return _edit(
         model,
@@ -104,9 +103,7 @@ def disable_heads(
             "c": Relation(target, source, "c"),
         }
     for heads in sets.values():
-        head_sets(
-            model, [heads], heads[0][0] if heads and heads[0][0] in relations else next(iter(relations))
-        )
+        _one_kind(heads, relations)
     kinds = sorted({heads[0][0] for heads in sets.values()})
     runs = [Run(kinds.index(heads[0][0]), heads, None) for heads in sets.values()]
     return _edit(
@@ -118,13 +115,19 @@ def head_sets(model: Model, components: Components, kind: str) -> dict[Any, list
     """`component_sets`, of one kind of head."""
     everything = isinstance(components, str) and components in ("heads", "all")
     sets = component_sets(model, heads_of(model, kind) if everything else components)
-    if not all(sets.values()):
+    for heads in sets.values():
+        _one_kind(heads, [kind])
+    return sets
+
+
+def _one_kind(heads: Sequence[str], kinds: Collection[str]) -> None:
+    if not heads:
         raise InputError("A set of heads is empty: name at least one in each.")
-    if wrong := sorted({name for names in sets.values() for name in names if name[0] != kind}):
+    kind = heads[0][0] if heads[0][0] in kinds else min(kinds)
+    if wrong := [name for name in heads if name[0] != kind]:
         raise InputError(
             f"This edits heads such as {kind}0.h0, and not {listing(wrong)}: give heads of that kind."
         )
-    return sets
 
 
 def _relations(model: Model, given: Relations) -> dict[Any, Relation]:

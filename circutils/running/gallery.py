@@ -1,17 +1,16 @@
 """One page with every figure and claims table of a grid."""
 
 import csv
-import re
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment
 
 from circutils.files import write_whole
+from circutils.formulas import unguarded
 from circutils.provenance import read_record
 
 _TEMPLATE = Path(__file__).with_name("gallery.html")
-_GUARD = re.compile(r"^'(?='*[-+=@\t\r])")  # what keeps a spreadsheet from running a cell
 
 
 def write_gallery(folder: Path) -> Path:
@@ -50,4 +49,4 @@ def _claims(run: Path) -> list[dict[str, str]]:
             rows = list(csv.DictReader(file, restval=""))
     except FileNotFoundError:
         return []
-    return [{name: _GUARD.sub("", cell) for name, cell in row.items() if name} for row in rows]
+    return [{name: unguarded(cell) for name, cell in row.items() if name} for row in rows]
