@@ -5,15 +5,21 @@ runs:
   - notebook: similarity_speed
   - notebook: attention_speed
   - notebook: survey
+  - notebook: survey
+    parameters:
+      jobs: [patch, head_saliency, EAP, evaluate_circuits, measure, generate, tune LoRA, tune full]
+    vary:
+      model: [HuggingFaceTB/SmolLM2-360M]
+  - notebook: translation_survey
   - notebook: tuning_speed
     vary:
       precision: [float32, bfloat16]
   - notebook: circuit_quality
   - notebook: circuit_quality
-    parameters: { n_pairs: 200, steps: 300 }
+    parameters: { n_pairs: 200, steps: 300, n_seeds: 1 }
     vary:
       task: [greater-than]
   - notebook: circuit_quality
-    parameters: { model: HuggingFaceTB/SmolLM2-135M, n_pairs: 125, size: 200, steps: 200 }
+    parameters: { model: HuggingFaceTB/SmolLM2-135M, n_pairs: 125, size: 200, steps: 200, n_seeds: 1 }
     vary:
       task: [induction]

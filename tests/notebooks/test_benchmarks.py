@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 import tiny
+import tiny_translators
 from executed import assert_complete, run_grid
 
 
@@ -61,4 +62,15 @@ def test_the_survey_agrees_with_its_plain_scripts(checkpoint, tmp_path):
     given = {"model": str(checkpoint), "n_many": 6, "n_pairs": 3, "long_tokens": 30, "n_heads": 2}
     (run,) = run_grid(tmp_path, {"notebook": "survey", "parameters": given}).glob("survey/*")
     assert assert_complete(run).iloc[-1] == "supported"
-    assert (pd.read_csv(run / "speed.csv").rate > 0).all()
+    speed = pd.read_csv(run / "speed.csv")
+    assert (speed.rate > 0).all() and speed.dropna().job.nunique() == 17 and speed.error.max() < 1e-4
+
+
+def test_the_translation_survey_agrees_with_its_plain_scripts(tmp_path):
+    translator = tiny_translators.checkpoint("t5", tmp_path / "tiny-t5")
+    given = {"model": str(translator), "n_many": 5, "n_items": 3, "long_tokens": 30}
+    (run,) = run_grid(tmp_path, {"notebook": "translation_survey", "parameters": given}).glob(
+        "translation_survey/*"
+    )
+    assert assert_complete(run).iloc[-1] == "supported"
+    assert pd.read_csv(run / "speed.csv").dropna().job.nunique() == 4
