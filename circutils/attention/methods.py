@@ -65,12 +65,13 @@ def set_attention(
     relation's label if there is a dict of them. M is the margin of `contrast`, or for a decoder-only model the
     `metric`. Cost: a forward pass, and for each edit the layers and tokens after it.
     """
-    if not all(0 < m < 1 for m in levels("mass", mass)):
+    masses = levels("mass", mass)
+    if not all(0 < m < 1 for m in masses):
         raise InputError(f"The mass is {mass}: give numbers between 0 and 1, such as 0.01 and 0.99.")
     relations, runs = _relations(model, relation), dict[tuple[Any, ...], Run]()
     for at, (name, r) in enumerate(relations.items()):
         for label, heads in head_sets(model, components, r.kind).items():
-            runs |= {(name, label, m): Run(at, heads, float(m)) for m in levels("mass", mass)}
+            runs |= {(name, label, m): Run(at, heads, float(m)) for m in masses}
     labels = _index(list(runs), relation, ["component", "mass"])
     return _edit(
         model,
