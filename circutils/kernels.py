@@ -1,12 +1,14 @@
-"""The choices that depend on the hardware: which matrix product runs, and how much goes in one pass.
+"""The choices that depend on the hardware: which matrix product runs, in what memory, and how much goes in one pass.
 
 On x86 CPUs, float32 products go through oneDNN, with the activation fused in, instead of torch's default.
 `torch.backends.mkldnn.enabled = False` turns that off.
 """
 
+import math
 import platform
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -124,6 +126,15 @@ class _Product(torch.autograd.Function):
             _product(flat.T, x.flatten(0, -2).T, None) if needs[1] else None,
             flat.sum(0) if needs[2] else None,
         )
+
+
+def buffer(like: Tensor, *shape: int) -> Tensor:
+    """`like.new_empty(shape)`, for a large one. numpy asks Linux for large pages, which are far quicker to fill at first."""
+    if not like.is_cpu:
+        return like.new_empty(shape)
+    size = math.prod(shape) * like.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    return torch.from_numpy(raw[-raw.ctypes.data % 64 :])[:size].view(like.dtype).view(shape)
 
 
 def attention_dtype(values: Tensor) -> torch.dtype:

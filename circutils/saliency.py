@@ -5,13 +5,11 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from circutils.architectures import device_of
 from circutils.batching import Batch
 from circutils.components import list_components
 from circutils.edges.paired import Task
 from circutils.edges.wiring import Wiring, inverse_scale
 from circutils.errors import InputError, listing
-from circutils.kernels import linear
 from circutils.metrics import MetricLike
 from circutils.models import Model
 from circutils.pairs import Prompts, read_prompts
@@ -82,10 +80,13 @@ def direct_logits(model: Model, prompts: Prompts, *, batch_size: int | None = No
     found = np.empty((3, len(table), model.n_layers, model.n_heads))
     with reading(model):
         wirings = [Wiring(model, block) for block in model.blocks()]
+        unembedding = wirings[-1].matrix(model.module.get_output_embeddings(), model.width)[0].T
+        average = unembedding.mean(0)
         for rows in progress(batches(model, [len(e.clean) for e in examples], batch_size)):
             batch = Batch([examples[i] for i in rows])
             run = record_run(model, batch.tokens([e.clean for e in batch.examples]), 1)
-            directions = _directions(wirings[-1], run.residuals[-1][:, 0], batch.targets[:, :, 0])
+            vectors = [*unembedding[batch.targets[:, :, 0].T], average.expand(len(rows), -1)]
+            directions = _directions(wirings[-1], run.residuals[-1][:, 0], torch.stack(vectors))
             for layer, (wiring, z) in enumerate(zip(wirings, run.activations.heads, strict=True)):
                 written = wiring.outputs(wiring.features(z)).to(directions)
                 pulls = torch.einsum("hrw,trw->trh", written, directions)
@@ -96,15 +97,10 @@ def direct_logits(model: Model, prompts: Prompts, *, batch_size: int | None = No
     }
 
 
-def _directions(wiring: Wiring, x: Tensor, targets: Tensor) -> Tensor:
-    """The three logits as linear functions of what is written to the last residual stream: [3, rows, width]."""
-    norm, head = wiring.model.part("final_norm"), wiring.model.module.get_output_embeddings()
-    with torch.enable_grad():  # the unembedding's rows as gradients, so that an adapted one counts too
-        normed = torch.zeros_like(x, device=device_of(head), requires_grad=True)
-        logits = linear(head, normed).float()
-        sums = [*logits.gather(1, targets.to(logits.device)).sum(0), logits.mean(1).sum()]
-        rows = torch.stack([torch.autograd.grad(total, normed, retain_graph=True)[0] for total in sums])
-    directions, x = rows.to(x.device).float() * wiring.gain(norm), x.float()
+def _directions(wiring: Wiring, x: Tensor, vectors: Tensor) -> Tensor:
+    """The unembedding's `vectors`, [3, rows, width], as they act on what is written to the last residual stream `x`."""
+    norm = wiring.model.part("final_norm")
+    directions, x = vectors.to(x.device).float() * wiring.gain(norm), x.float()
     if isinstance(norm, nn.LayerNorm):
         directions, x = (part - part.mean(-1, keepdim=True) for part in (directions, x))
     return directions * inverse_scale(norm, x)

@@ -116,3 +116,12 @@ def test_an_opening_that_all_rows_share_is_computed_once(any_model):
     with any_model.part("embedding").register_forward_hook(lambda _, args, out: seen.append(args[0].numel())):
         assert list(cu.measure(any_model, rows)) == pytest.approx(expected, abs=1e-4)
     assert sum(seen) < 0.7 * sum(len(slow.ids(any_model, row["clean"])) for row in rows)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(0, 5), (3,), (2, 7, 9)])
+def test_a_buffer_is_an_aligned_tensor_like_any_other(dtype, shape):
+    values = torch.rand(shape, dtype=dtype)
+    room = cu.kernels.buffer(values, *shape)
+    assert room.is_contiguous() and room.data_ptr() % 64 == 0 and room.dtype == dtype
+    assert torch.equal(room.copy_(values), values)

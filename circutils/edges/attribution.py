@@ -9,6 +9,7 @@ No head gets its own copy of the residual stream. Its gradient is taken at its q
 through its weights and the norm's Jacobian.
 """
 
+import math
 from dataclasses import replace
 from operator import add
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from circutils.edges.states import traced
 from circutils.edges.wiring import Wiring, inverse_scale
 from circutils.errors import InputError, choose, unknown
 from circutils.forward import Frame
-from circutils.kernels import contract
+from circutils.kernels import buffer, contract
 from circutils.metrics import MetricLike
 from circutils.models import Model
 from circutils.replay import finite, reading
@@ -72,16 +73,20 @@ def attribute(task: Task, alphas: list[float], per: str | None, batch_size: int 
     codes, labels = _columns(task.table, per)
     if len(labels) * int(edges.sum()) > MAX_SCORES:
         raise InputError(f"That is more than {MAX_SCORES:,} scores: use per='group', or fewer pairs.")
-    totals, rooms = torch.zeros(len(labels), int(edges.sum())), [torch.empty(0), torch.empty(0)]
+    totals, room = torch.zeros(len(labels), int(edges.sum())), torch.empty(0)
     most_tokens = max(task.backward_tokens // len(alphas), 64)
     for paired in task.batches(batch_size, most_tokens, trace=alphas == [1.0]):
         columns = torch.from_numpy(codes[paired.rows])
         columns = columns[:1] if (columns == columns[0]).all() else columns
+        x = paired.clean.written[-1].flatten(0, 1)
+        shape = (len(graph.sources) + graph.reads(1).stop, *x.shape)
+        if len(room) < math.prod(shape):  # kept, since mapping fresh memory costs as much as filling it
+            room = buffer(room.new_empty(0, device=x.device), math.prod(shape))
         for start in range(0, len(alphas), _STEPS_KEPT):
             gradients = _gradients(task, paired, alphas[start : start + _STEPS_KEPT])
-            totals.index_add_(
-                0, columns, finite(model, _scores(task, paired, gradients, len(columns), rooms))
-            )
+            found = _scores(task, paired, gradients, len(columns), room[: math.prod(shape)].view(shape))
+            totals.index_add_(0, columns, finite(model, found))
+        del paired, gradients  # before the next batch is recorded
     counts = pd.Series(np.bincount(codes), labels)
     totals /= torch.tensor(counts.to_numpy())[:, None] * len(alphas)
     table = pd.DataFrame(totals.numpy().T, graph.index, labels, copy=False)
@@ -165,17 +170,13 @@ def _into_heads(wiring: Wiring, gradients: _HeadGradients, out: Tensor) -> None:
     out.copy_(g)
 
 
-def _scores(task: Task, paired: Paired, gradients: dict[int, Any], rows: int, rooms: list[Tensor]) -> Tensor:
+def _scores(task: Task, paired: Paired, gradients: dict[int, Any], rows: int, room: Tensor) -> Tensor:
     """The edges' scores, [rows, edges]: for each row of the batch or, if `rows` is 1, their sum.
 
-    `rooms` are buffers that serve every batch, since mapping fresh memory costs as much as filling it.
+    `room` is scratch memory: [sources + one layer's destinations, tokens, width].
     """
-    graph, x = task.graph, paired.clean.written[-1].flatten(0, 1)
-    rooms[:] = [room.to(x.device) for room in rooms]
-    deltas, g = (
-        room.resize_(n, *x.shape)
-        for room, n in zip(rooms, (len(graph.sources), graph.reads(1).stop), strict=True)
-    )
+    graph = task.graph
+    deltas, g = room.tensor_split([len(graph.sources)])
     for stage, value in paired.clean.written.items():
         delta, out = value - paired.absent.written[stage], deltas[graph.writes(stage)]
         out.copy_(delta.flatten(0, 1) if stage % 2 else task.wirings[stage // 2].outputs(delta))

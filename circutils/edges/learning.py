@@ -74,7 +74,8 @@ def _rankings(task: Task, sizes: tuple[int, int], steps: int, batch_size: int, s
             .log()
         )
         optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
-        groups, kept, gaps = task.groups(batch_size), dict[int, tuple[Paired, Any]](), list[float]()
+        groups = task.groups(batch_size, pad=False)  # a step is one batch, so padding would save no pass
+        kept, gaps = dict[int, tuple[Paired, Any]](), list[float]()
         weights = np.array([len(rows) for rows in groups]) / len(task.table)
         found = []
         for step in progress(range(steps), "step"):

@@ -71,14 +71,20 @@ class Task:
             1, _BACKWARD_BYTES // (20 * self.model.n_layers * self.model.width * self.model.dtype.itemsize)
         )
 
-    def groups(self, batch_size: int | None, most_tokens: int | None = None) -> list[list[int]]:
-        """Row numbers in batches of at most `most_tokens` recomputed tokens, and within the memory budget."""
+    def groups(
+        self, batch_size: int | None, most_tokens: int | None = None, pad: bool = True
+    ) -> list[list[int]]:
+        """Row numbers in batches of at most `most_tokens` recomputed tokens, and within the memory budget.
+
+        With `pad`, rows that differ in how much is recomputed share a batch wherever that is cheaper than another pass.
+        """
         per_token = len(self.graph.sources) * self.model.width * 4
         most = max(1, min(most_tokens or kernels.pass_tokens(self.model) // 2, _SOURCE_BYTES // per_token))
         widths = np.array([len(e.clean) + read_columns(e) - 1 for e in self.examples])
         changed = np.array([self._changed(i) for i in range(len(widths))])
         weight = np.maximum(widths, changed * kernels.batch_tokens(self.model) / most)
-        return batches(self.model, weight.tolist(), batch_size, (widths + 50 * changed).tolist())
+        costs = widths / 4 + 2 * changed if pad else widths + 50 * changed
+        return batches(self.model, weight.tolist(), batch_size, costs.tolist())
 
     def _changed(self, row: int) -> int:
         """The columns from the first that can differ between the two runs, or is read, to the last."""

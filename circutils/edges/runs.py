@@ -17,7 +17,7 @@ from torch import Tensor
 
 from circutils.edges.paired import Paired, Task
 from circutils.forward import attend, project, run_mlp, write_heads
-from circutils.kernels import cached_tokens, contract
+from circutils.kernels import buffer, cached_tokens, contract
 
 
 def run_circuit(task: Task, paired: Paired, mask: np.ndarray, soft: Tensor | None = None) -> Tensor:
@@ -46,7 +46,7 @@ class _Run:
         self.weights, self.sources = weights.to(x), list[int]()
         self.step = cached_tokens(x, self.graph.reads(0).stop) * x.shape[-1]
         room = 0 if weights.requires_grad else int(columns.sum())
-        self.deltas = [x.new_empty(room, len(part)) for part in x.flatten().split(self.step)]
+        self.deltas = [buffer(x, room, len(part)) for part in x.flatten().split(self.step)]
         self.write(-1, x)
 
     def from_absent(self) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from circutils.errors import InputError
+from circutils.kernels import buffer
 from circutils.precision import autocast
 from circutils.sweeps import progress
 from circutils.tuning.trainees import Trainee
@@ -33,6 +34,7 @@ def optimise(
     """Train on shuffled batches of row numbers, whose loss is the sum of their `parts`. Returns each step's loss."""
     rate, rng, losses = schedule.learning_rate, np.random.default_rng(schedule.seed), []
     optimiser = torch.optim.AdamW(trainee.parameters, rate, weight_decay=schedule.weight_decay, fused=True)
+    optimiser.state.update(_first_state(trainee.parameters))
     # Batches of one size, give or take a row: Adam would give a small last batch a whole step.
     steps = [
         rows
@@ -53,3 +55,15 @@ def optimise(
             optimiser.step()
             optimiser.zero_grad()
     return losses
+
+
+def _first_state(parameters: list[Tensor]) -> dict[Tensor, dict[str, Tensor]]:
+    """The zeros that AdamW starts from, in one buffer for each device. Its own take longer to make than a short tuning."""
+    state = {}
+    for device in {p.device for p in parameters}:
+        own = [p for p in parameters if p.device == device]
+        sizes = [p.numel() for p in own]
+        for p, moments in zip(own, buffer(own[0], 2, sum(sizes)).zero_().split(sizes, 1), strict=True):
+            first, second = (moment.as_strided(p.shape, p.stride()) for moment in moments)
+            state[p] = {"step": p.new_zeros(()), "exp_avg": first, "exp_avg_sq": second}
+    return state

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import circutils as cu
 from circutils.edges.graph import Graph
+from circutils.edges.paired import Task
 
 ROWS = tiny.pairs(3, long_answers=True)
 
@@ -69,3 +70,12 @@ def test_requests_without_an_answer_are_refused(model):
     with pytest.raises(cu.InputError, match="rows 3:"):
         cu.attribute_edges(model, uneven)
     assert cu.attribute_edges(model, uneven, unequal="drop").dropped == (3,)
+
+
+def test_a_few_pairs_that_part_at_different_tokens_share_a_batch(model):
+    words = tiny.pairs(1)[0] | {"clean": "a b c d e f g h"}
+    rows = [words | {"corrupt": words["clean"].replace(letter, "x")} for letter in "aceh"]
+    task = Task(model, rows, "logit_diff", "refuse")
+    assert len(task.groups(None)) == 1 < len(task.groups(None, pad=False))
+    together, apart = (cu.attribute_edges(model, rows, per="pair", batch_size=n).per_pair for n in (None, 1))
+    assert_allclose(together, apart, atol=1e-4)
