@@ -221,18 +221,28 @@ def points(places: np.ndarray, kinds: pd.Series, ax: Axes | None = None, *, titl
     with drawing(ax, (5, 4), title, "", "") as ax:
         for _, rows, style in _series(pd.DataFrame(places, kinds.index).assign(kind=kinds), "kind"):
             ax.plot(rows[0], rows[1], linestyle="", **style)
-        scaled = (places - places.min(0)) / np.ptp(places, axis=0).clip(1e-9)
-        crowds = hierarchy.fclusterdata(scaled * [1, 2], 0.16, "distance") if len(places) > 1 else np.ones(1)
-        for crowd in np.unique(crowds):  # labels that would overlap are listed together, from the top down
-            own = np.flatnonzero(crowds == crowd)[np.argsort(-places[crowds == crowd, 1])]
-            text, top = (
-                "\n".join(map(_plain, kinds.index[own])),
-                (places[own, 0].mean(), places[own, 1].max()),
-            )
-            ax.annotate(text, top, (0, 4), textcoords="offset points", ha="center", va="bottom", fontsize=7)
         ax.set(xticks=[], yticks=[])
         ax.margins(0.18)
+        ax.autoscale_view()
+        line = {"arrowstyle": "-", "color": "0.6", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 3}
+        spots = _label_spots(ax.transLimits.transform(places), [len(str(name)) for name in kinds.index])
+        for name, place, spot in zip(kinds.index, places, spots, strict=True):
+            style = {"ha": "center", "va": "center", "fontsize": 7, "arrowprops": line}
+            ax.annotate(_plain(name), place, spot, textcoords="axes fraction", **style)  # type: ignore[arg-type]
     return ax
+
+
+def _label_spots(places: np.ndarray, lengths: list[int]) -> np.ndarray:
+    """For each label in turn, the nearest spot that is clear of the points and of earlier labels. All in axes fractions."""
+    grid = np.mgrid[0:1:81j, 0:1:81j].reshape(2, -1).T
+    centres, halves = [*places], [np.array([0.02, 0.02])] * len(places)
+    for place, length in zip(places, lengths, strict=True):
+        half = np.array([min(0.5, 0.01 * length), 0.025])
+        clashes = (np.abs(grid[:, None] - centres) < half + halves).all(-1).sum(1)
+        outside = (np.abs(grid - 0.5) > 0.5 - half).any(1)
+        centres.append(grid[(clashes + 2 * outside + np.linalg.norm(grid - place, axis=1)).argmin()])
+        halves.append(half)
+    return np.array(centres[len(places) :])
 
 
 def plot_scores(scores: Scores, ax: Axes | None, title: str) -> Axes:

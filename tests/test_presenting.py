@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
+from matplotlib.text import Text
 
 import circutils as cu
 
@@ -124,6 +125,15 @@ def test_a_category_keeps_its_style_when_others_are_absent():
     assert (whole.get_color(), whole.get_marker()) == (part.get_color(), part.get_marker())
 
 
-def test_labels_of_points_that_crowd_are_listed_together():
-    ax = cu.plots.points(np.array([[0, 0], [0.01, 0.01], [1, 1]]), pd.Series(1, list("abc")))
-    assert sorted(text.get_text() for text in ax.texts) == ["b\na", "c"]
+@pytest.mark.parametrize("seed", range(3))
+def test_each_of_many_crowded_points_gets_a_label_that_touches_no_other(seed):
+    rng = np.random.default_rng(seed)
+    places = rng.normal(size=(4, 2)).repeat(4, 0) + rng.normal(0, 0.03, (16, 2))
+    names = [f"({a}, {b})" for a, b in np.ndindex(4, 4)]
+    ax = cu.plots.points(places, pd.Series(1, names), cu.plots.panels(3, "")[2])
+    ax.figure.canvas.draw()
+    assert {text.get_text(): tuple(text.xy) for text in ax.texts} == dict(
+        zip(names, map(tuple, places), strict=True)
+    )
+    boxes = [Text.get_window_extent(text) for text in ax.texts]  # without the line to the point
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 16
