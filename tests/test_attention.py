@@ -79,7 +79,7 @@ def test_every_relation_matches_the_slow_edit(translator):
     for name, relation in cu.RELATIONS.items():
         k, last = relation.kind, translator.attention[relation.kind][0] - 1
         sets = [[f"{k}0.h1"], [f"{k}{last}.h0"], [f"{k}0.h0", f"{k}{last}.h1"]]
-        found = cu.set_attention(translator, items, name, [0.01, 0.9], sets)
+        found = cu.set_attention(translator, items, name, iter([0.01, 0.9]), sets)
         wanted = [
             [slow.margin(translator, i, heads, name, 0.9) for i in items.itertuples()] for heads in sets
         ]
