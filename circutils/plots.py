@@ -228,7 +228,7 @@ def points(places: np.ndarray, kinds: pd.Series, ax: Axes | None = None, *, titl
         spots = _label_spots(ax.transLimits.transform(places), [len(str(name)) for name in kinds.index])
         for name, place, spot in zip(kinds.index, places, spots, strict=True):
             style = {"ha": "center", "va": "center", "fontsize": 7, "arrowprops": line}
-            ax.annotate(_plain(name), place, spot, textcoords="axes fraction", **style)  # type: ignore[arg-type]
+            ax.annotate(_plain(name), place, spot, textcoords="axes fraction", **style)
     return ax
 
 
