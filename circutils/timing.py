@@ -14,8 +14,10 @@ import numpy as np
 import pandas as pd
 import psutil
 import torch
+from matplotlib.axes import Axes
 
-from circutils import kernels
+from circutils import kernels, plots
+from circutils.claims import Claims
 from circutils.scores import Scores
 
 T = TypeVar("T")
@@ -76,8 +78,12 @@ class Survey:
         *,
         most: int | None = None,
         repeats: int = 1,
+        target: float = 1,
     ) -> None:
-        """`theirs` gets the first `most` rows, and its time is scaled up. If it gets all and returns numbers, they are compared."""
+        """`theirs` gets the first `most` rows, and its time is scaled up. If it gets all and returns numbers, they are compared.
+
+        `target` is how many times as fast circutils should be.
+        """
         operations = [0]
         with _counting(operations):
             mine, seconds = self._timed(lambda: ours(rows), repeats)
@@ -90,7 +96,7 @@ class Survey:
         if theirs:
             other, plain = self._timed(lambda: theirs(rows[:most]), repeats)
             plain *= len(rows) / len(rows[:most])
-            row |= {"plain seconds": plain, "value": plain / seconds}
+            row |= {"plain seconds": plain, "value": plain / seconds, "target": target}
             if other is not None and len(rows) == len(rows[:most]):
                 row["error"] = np.abs(
                     np.asarray(mine.to_series() if isinstance(mine, Scores) else mine) - other
@@ -100,6 +106,27 @@ class Survey:
     def to_frame(self) -> pd.DataFrame:
         """`value` is how many times as fast circutils is, and `rate` its products' share of the peak."""
         return pd.DataFrame(self._rows)
+
+    def plot(self, title: str) -> Axes:
+        results, title = self.to_frame(), f"{title}, on a CPU that reaches {self.peak / 1e9:.0f} GFLOP/s"
+        xlabel = "times as fast as the plain script (log scale; bar: the target)"
+        ax = plots.intervals(results, "job", hue="input", reference=None, xlabel=xlabel, title=title)
+        targets = results.groupby("job", sort=False).target.first()
+        heights = np.arange(len(targets))
+        ax.vlines(targets, heights - 0.5, heights + 0.5, color="0.6", zorder=0)
+        ax.set_xscale("log", base=2)
+        ax.xaxis.set_major_formatter("{x:g}")
+        return ax
+
+    def claims(self) -> Claims:
+        """Whether each job meets its target on its worst input, and whether all results agree."""
+        results, claims = self.to_frame(), Claims()
+        for (job, target), rows in results.groupby(["job", "target"], sort=False):
+            claims.add(
+                f"{job}: over {target} times as fast on every input", "", rows.value.min(), above=target
+            )
+        claims.add("The results agree", "", results.error.max(), below=2e-3)
+        return claims
 
     def _timed(self, job: Callable[[], T], repeats: int) -> tuple[T, float]:
         return self._timings.run("", "", job, repeats), self._timings.rows[-1]["seconds"]

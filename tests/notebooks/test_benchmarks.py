@@ -14,6 +14,7 @@ def test_patching_benchmark_agrees_with_its_peers(checkpoint, tmp_path):
         "deep_model": str(checkpoint),
         "pairs": str(tmp_path / "pairs.csv"),
         "repeats": 1,
+        "peer_heads": 3,
         "new_tokens": 3,
     }
     (run,) = run_grid(tmp_path, {"notebook": "patching", "parameters": given}).glob("patching/*")
