@@ -26,16 +26,23 @@ lint: $(ENV)
 notebook: $(ENV)
 	TQDM_DISABLE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False $(NOTEBOOK)
 
-# auto-circuit, for the edges benchmark. It needs older libraries than circutils does.
+# auto-circuit, for the edges benchmark. Its libraries are older than ours, and have no builds for Python 3.15.
+PEER_PYTHON ?= python3.13
 peer:
-	$(PYTHON) -m venv .venv-peer
+	@$(PEER_PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' || \
+		{ echo "auto-circuit needs Python 3.11 to 3.13: try make peer PEER_PYTHON=python3.12"; exit 1; }
+	$(PEER_PYTHON) -m venv --clear .venv-peer
 	.venv-peer/bin/python -m pip install torch==2.13.0 transformer-lens==2.18.0 "pyarrow<20" "datasets<4.1" blobfile plotly ordered-set word2number
 	.venv-peer/bin/python -m pip install --no-deps auto-circuit==1.0.1
 
 env: $(ENV)
 
-$(ENV): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+# Wheels only, so nothing is compiled. The one exception is pure Python, and has no wheel.
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --only-binary :all: --no-binary transformers-stream-generator
+
+$(ENV): pyproject.toml constraints.txt overrides.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 15) or sys.exit("Python 3.15 or later is needed: try make PYTHON=python3.15")'
+	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null || $(PYTHON) -m venv --clear .venv
+	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-warn-conflicts --requirement overrides.txt
 	touch $@

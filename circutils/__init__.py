@@ -1,68 +1,127 @@
 """Find a circuit in a language model, test whether it is real, and act on it."""
 
-from importlib import import_module
-from typing import Any
-
 # Names load on first use, so that the command line does not wait for torch.
-_EXPORTS = {
-    "ablation": ["ablate", "scale"],
-    "activations": ["mean_activations", "measure", "measure_all", "record"],
-    "attention.methods": ["disable_heads", "read_attention", "set_attention"],
-    "attention.relations": ["RELATIONS", "Relation"],
-    "bridge": ["hook_name", "to_bridge"],
-    "claims": ["Claims"],
-    "components": ["describe_components", "list_components"],
-    "decomposition": ["decompose", "label_means"],
-    "edges.attribution": ["attribute_edges", "node_scores"],
-    "edges.circuits": ["Circuit", "read_circuit", "select_circuit"],
-    "edges.controls": ["control_circuits"],
-    "edges.evaluation": [
-        "curve_areas",
-        "evaluate_circuits",
-        "faithfulness",
-        "faithfulness_curve",
-        "knockout",
-    ],
-    "edges.learning": ["learn_circuit", "learn_edges"],
-    "edges.patching": ["patch_edges", "patch_paths"],
-    "errors": ["InputError"],
-    "files": ["short_name"],
-    "labels": ["Classifier", "read_labelled"],
-    "metrics": ["token_mass", "top_token_in"],
-    "models": ["Model", "load_model"],
-    "pairs": ["read_pairs", "split_pairs"],
-    "patching": ["patch", "patch_positions"],
-    "positions": ["Span"],
-    "precision": ["mixed_precision"],
-    "reports": ["Report", "read_runs"],
-    "saliency": ["direct_logits", "head_saliency"],
-    "scores": ["Scores"],
-    "siblings": ["in_turn"],
-    "steering": ["generate", "steer", "steered", "steering_vectors"],
-    "storage": ["load_scores"],
-    "tables": ["read_table"],
-    "tokens": ["preflight", "token_ids"],
-    "translation.alignment": ["align"],
-    "translation.generation": ["bleu", "translate"],
-    "translation.items": ["read_contrastive"],
-    "translation.scoring": ["contrast"],
-    "tuning.training": ["tune"],
-    "tuning.translators": ["tune_attention", "tune_translation"],
-    "tuning.updates": ["Update", "load_update"],
-}
-_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
-_SUBMODULES = ["datasets", "plots", "similarity", "stats"]
-__all__ = sorted([*_MODULES, *_SUBMODULES])
+lazy from circutils import datasets, plots, similarity, stats
+lazy from circutils.ablation import ablate, scale
+lazy from circutils.activations import mean_activations, measure, measure_all, record
+lazy from circutils.attention.methods import disable_heads, read_attention, set_attention
+lazy from circutils.attention.relations import RELATIONS, Relation
+lazy from circutils.bridge import hook_name, to_bridge
+lazy from circutils.claims import Claims
+lazy from circutils.components import describe_components, list_components
+lazy from circutils.decomposition import decompose, label_means
+lazy from circutils.edges.attribution import attribute_edges, node_scores
+lazy from circutils.edges.circuits import Circuit, read_circuit, select_circuit
+lazy from circutils.edges.controls import control_circuits
+lazy from circutils.edges.evaluation import (
+    curve_areas,
+    evaluate_circuits,
+    faithfulness,
+    faithfulness_curve,
+    knockout,
+)
+lazy from circutils.edges.learning import learn_circuit, learn_edges
+lazy from circutils.edges.patching import patch_edges, patch_paths
+lazy from circutils.errors import InputError
+lazy from circutils.files import short_name
+lazy from circutils.labels import Classifier, read_labelled
+lazy from circutils.metrics import token_mass, top_token_in
+lazy from circutils.models import Model, load_model
+lazy from circutils.pairs import read_pairs, split_pairs
+lazy from circutils.patching import patch, patch_positions
+lazy from circutils.positions import Span
+lazy from circutils.precision import mixed_precision
+lazy from circutils.reports import Report, read_runs
+lazy from circutils.saliency import direct_logits, head_saliency
+lazy from circutils.scores import Scores
+lazy from circutils.siblings import in_turn
+lazy from circutils.steering import generate, steer, steered, steering_vectors
+lazy from circutils.storage import load_scores
+lazy from circutils.tables import read_table
+lazy from circutils.tokens import preflight, token_ids
+lazy from circutils.translation.alignment import align
+lazy from circutils.translation.generation import bleu, translate
+lazy from circutils.translation.items import read_contrastive
+lazy from circutils.translation.scoring import contrast
+lazy from circutils.tuning.training import tune
+lazy from circutils.tuning.translators import tune_attention, tune_translation
+lazy from circutils.tuning.updates import Update, load_update
+
 __version__ = "0.1.0"
-
-
-def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return import_module(f"circutils.{name}")
-    if name in _MODULES:
-        return getattr(import_module(f"circutils.{_MODULES[name]}"), name)
-    raise AttributeError(f"module 'circutils' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__ = [
+    "RELATIONS",
+    "Circuit",
+    "Claims",
+    "Classifier",
+    "InputError",
+    "Model",
+    "Relation",
+    "Report",
+    "Scores",
+    "Span",
+    "Update",
+    "ablate",
+    "align",
+    "attribute_edges",
+    "bleu",
+    "contrast",
+    "control_circuits",
+    "curve_areas",
+    "datasets",
+    "decompose",
+    "describe_components",
+    "direct_logits",
+    "disable_heads",
+    "evaluate_circuits",
+    "faithfulness",
+    "faithfulness_curve",
+    "generate",
+    "head_saliency",
+    "hook_name",
+    "in_turn",
+    "knockout",
+    "label_means",
+    "learn_circuit",
+    "learn_edges",
+    "list_components",
+    "load_model",
+    "load_scores",
+    "load_update",
+    "mean_activations",
+    "measure",
+    "measure_all",
+    "mixed_precision",
+    "node_scores",
+    "patch",
+    "patch_edges",
+    "patch_paths",
+    "patch_positions",
+    "plots",
+    "preflight",
+    "read_attention",
+    "read_circuit",
+    "read_contrastive",
+    "read_labelled",
+    "read_pairs",
+    "read_runs",
+    "read_table",
+    "record",
+    "scale",
+    "select_circuit",
+    "set_attention",
+    "short_name",
+    "similarity",
+    "split_pairs",
+    "stats",
+    "steer",
+    "steered",
+    "steering_vectors",
+    "to_bridge",
+    "token_ids",
+    "token_mass",
+    "top_token_in",
+    "translate",
+    "tune",
+    "tune_attention",
+    "tune_translation",
+]

@@ -31,16 +31,16 @@ class Tokens:
     def width(self) -> int:
         return self.ids.shape[1]
 
-    def __getitem__(self, columns: slice) -> "Tokens":
+    def __getitem__(self, columns: slice) -> Tokens:
         return Tokens(self.ids[:, columns], self.positions[:, columns], self.branches[:, columns])
 
     def stack(self) -> Tensor:
         return torch.stack([self.ids, self.positions, self.branches])
 
-    def __add__(self, other: "Tokens") -> "Tokens":
+    def __add__(self, other: Tokens) -> Tokens:
         return Tokens(*torch.cat([self.stack(), other.stack()], dim=2))
 
-    def sees(self, keys: "Tokens", window: int | None) -> Tensor:
+    def sees(self, keys: Tokens, window: int | None) -> Tensor:
         """Which of `keys` each of these tokens may attend to: [rows, columns, key columns]."""
         branch, back = keys.branches[:, None], self.positions[:, :, None] - keys.positions[:, None]
         visible = ((branch == PROMPT) | (branch == self.branches[:, :, None])) & (back >= 0)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from circutils.models import Model
 
 
-def to_bridge(model: "Model") -> Any:
+def to_bridge(model: Model) -> Any:
     """A `TransformerBridge` over a copy of the model, since wrapping rewires a model for good.
 
     A bridge puts BOS before any string: give it token ids to get the runs that circutils makes.

@@ -35,7 +35,7 @@ def parse(name: str) -> Component:
     return Component(int(match[3]), None) if match[3] else Component(int(match[1]), int(match[2]))
 
 
-def list_components(model: "Model", kind: str = "all") -> list[str]:
+def list_components(model: Model, kind: str = "all") -> list[str]:
     """The model's `"heads"`, `"mlps"` or `"all"`, by layer, heads before the MLP."""
     choose("kind of component", kind, ("heads", "mlps", "all"))
     if "a" not in model.attention:
@@ -47,12 +47,12 @@ def list_components(model: "Model", kind: str = "all") -> list[str]:
     return names
 
 
-def heads_of(model: "Model", letter: str) -> list[str]:
+def heads_of(model: Model, letter: str) -> list[str]:
     layers, heads = model.attention[letter]
     return [f"{letter}{layer}.h{head}" for layer in range(layers) for head in range(heads)]
 
 
-def describe_components(model: "Model") -> pd.DataFrame:
+def describe_components(model: Model) -> pd.DataFrame:
     """Each component's `layer`, `kind` and `depth` (0 in the first layer, 1 in the last)."""
     names = list_components(model)
     parts = [parse(name) for name in names]
@@ -61,7 +61,7 @@ def describe_components(model: "Model") -> pd.DataFrame:
     return table.assign(depth=table.layer / last).rename_axis("component")
 
 
-def component_sets(model: "Model", components: Components) -> dict[Any, list[str]]:
+def component_sets(model: Model, components: Components) -> dict[Any, list[str]]:
     """A `components` argument as labelled sets, each of which is edited together in one run."""
     if isinstance(components, str):
         components = [components] if is_component(components) else list_components(model, components)

@@ -24,7 +24,7 @@ class Activations(NamedTuple):
     @classmethod
     def from_vectors(
         cls, model: Model, vectors: Mapping[str, Tensor], needed: Iterable[Iterable[str]] = ()
-    ) -> "Activations":
+    ) -> Activations:
         """Vectors by component name, with zeros for the rest. The sets in `needed` must all have one."""
         if missing := sorted({name for names in needed for name in names} - set(vectors)):
             raise InputError(
@@ -59,7 +59,7 @@ class Edits:
     keep: float
     gain: Tensor  # [rows or 1, copies]
 
-    def __getitem__(self, copies: slice) -> "Edits":
+    def __getitem__(self, copies: slice) -> Edits:
         return replace(self, members=self.members[copies], gain=self.gain[:, copies])
 
     def heads(self, z: Tensor, layer: int, columns: int) -> Tensor:

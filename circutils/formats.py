@@ -24,5 +24,5 @@ def read_tensors(
             header = json.loads((file.metadata() or {})[key])
             check_format(path, header.pop("format"), newest)
             return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError, KeyError):
+    except OSError, SafetensorError, KeyError:
         raise InputError(f"{str(path)!r} is not {expected}.") from None

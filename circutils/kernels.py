@@ -142,7 +142,7 @@ def attention_dtype(values: Tensor) -> torch.dtype:
     return torch.float32 if values.is_cpu else values.dtype
 
 
-def pass_tokens(model: "Model") -> int:
+def pass_tokens(model: Model) -> int:
     """Tokens in one pass: enough to fill the processor, and on a CPU few enough to stay in its cache."""
     return 1024 if model.module.device.type in ("cpu", "meta") else 8192
 
@@ -152,7 +152,7 @@ def cached_tokens(x: Tensor, copies: int) -> int:
     return max(1, _CACHED_NUMBERS // (copies * x.shape[-1])) if x.is_cpu else x[..., 0].numel()
 
 
-def batch_tokens(model: "Model") -> int:
+def batch_tokens(model: Model) -> int:
     """Tokens in one batch of prompts, so that its two recorded runs fit in `RECORDING_BYTES`."""
     per_token = 2 * 5 * model.n_layers * model.width * model.dtype.itemsize
     return min(2 * pass_tokens(model), RECORDING_BYTES // per_token)

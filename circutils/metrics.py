@@ -25,7 +25,7 @@ class Readout:
     batch: Batch
     pairs: pd.DataFrame  # the batch's rows
     residual: Tensor  # [rows, copies, read columns, width]
-    clean: "Readout | None" = None  # the unedited clean run
+    clean: Readout | None = None  # the unedited clean run
 
     @cached_property
     def logits(self) -> Tensor:

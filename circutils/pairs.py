@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from scipy.sparse import coo_array, csgraph
 from circutils.errors import InputError
 from circutils.tables import Table, read_table
 
-Prompts: TypeAlias = Table | Sequence[str] | pd.Series
+type Prompts = Table | Sequence[str] | pd.Series
 _ALIASES = {"corrupted": "corrupt", "answers": "answer", "distractors": "distractor"}
 
 

@@ -71,7 +71,7 @@ def _convert(name: str, value: Any, default: Any) -> Any:
             item: Any = float if float in map(type, default) else type(default[0]) if default else Any
             kind = list[item]
         return TypeAdapter(kind, config=_NUMBERS_AS_TEXT).validate_python(value)
-    except (ValidationError, yaml.YAMLError):
+    except ValidationError, yaml.YAMLError:
         advice = (
             " (in a grid, put it under `vary` for one run each)"
             if isinstance(value, list) and kind is type(default)

@@ -7,7 +7,7 @@ either, one for each line. Named index levels count as columns.
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from itertools import cycle
-from typing import Any, TypeAlias
+from typing import Any
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -22,7 +22,7 @@ from scipy.cluster import hierarchy
 from circutils.components import is_component, parse
 from circutils.scores import Scores
 
-Data: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, pd.DataFrame | pd.Series]
+type Data = pd.DataFrame | pd.Series | Mapping[str, pd.DataFrame | pd.Series]
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito
 CONTROL = "#7f7f7f"
 THEME: dict[Any, Any] = {

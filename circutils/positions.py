@@ -12,7 +12,7 @@ from circutils.errors import InputError, choose, listing
 from circutils.models import Model
 from circutils.tokens import Example
 
-_FIXED: dict[str, "Selection"] = {"all": slice(0, None), "last": (-1,), "after_first": slice(1, None)}
+_FIXED: dict[str, Selection] = {"all": slice(0, None), "last": (-1,), "after_first": slice(1, None)}
 _NAMED = (*_FIXED, "between", "unchanged")
 Positions = Any  # one of those, indices, or for each row indices, a mask, a text or a Span
 # Indices into one prompt, negative from its end; or a slice, for every token from one on, the answers' too.

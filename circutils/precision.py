@@ -48,7 +48,7 @@ def for_product(x: Tensor, weight: Tensor, changing: bool = False) -> tuple[Tens
     return x.to(dtype), kept[key][1]
 
 
-def compute_dtype(model: "Model", precision: str) -> torch.dtype:
+def compute_dtype(model: Model, precision: str) -> torch.dtype:
     """What `precision` means for this model: `"auto"` is bfloat16 where the hardware has it."""
     choose("precision", precision, ("auto", "float32", "bfloat16"))
     if model.dtype != torch.float32:
@@ -61,7 +61,7 @@ def compute_dtype(model: "Model", precision: str) -> torch.dtype:
     return torch.bfloat16 if on_cpu or on_gpu else torch.float32
 
 
-def autocast(model: "Model", dtype: torch.dtype) -> torch.autocast:
+def autocast(model: Model, dtype: torch.dtype) -> torch.autocast:
     half = dtype != torch.float32
     return torch.autocast(
         model.module.device.type, dtype if half else None, enabled=half, cache_enabled=False
@@ -69,7 +69,7 @@ def autocast(model: "Model", dtype: torch.dtype) -> torch.autocast:
 
 
 @contextmanager
-def mixed_precision(model: "Model", precision: str = "auto") -> Iterator[None]:
+def mixed_precision(model: Model, precision: str = "auto") -> Iterator[None]:
     """A context in which a float32 model's blocks multiply in bfloat16: faster, to about two digits.
 
     `"auto"` does so only where the hardware has bfloat16. Use it for accuracies, not for small effects.

@@ -76,7 +76,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     """A folder's `run.json`, or None if it has no whole one."""
     try:
         record = json.loads((folder / "run.json").read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     if not isinstance(record, dict):
         return None

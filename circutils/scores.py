@@ -35,7 +35,7 @@ class Scores:
     baseline: pd.Series | None = None  # of an intervention: each pair's metric before the edit
     sign: int = 1  # of an intervention: score = sign · (edited − baseline)
     counts: pd.Series | None = None  # where the columns are groups: the pairs in each
-    graph: "Graph | None" = None  # where the labels are edges: the graph that they belong to
+    graph: Graph | None = None  # where the labels are edges: the graph that they belong to
 
     @classmethod
     def from_runs(
@@ -49,7 +49,7 @@ class Scores:
         metric: str,
         model: str,
         dropped: Sequence[Any] = (),
-    ) -> "Scores":
+    ) -> Scores:
         index = pd.Index(labels) if isinstance(labels, list) else labels
         index = index.rename("component") if index.nlevels == 1 else index
         changes = sign * (after.reshape(len(index), len(rows)) - before) + 0.0  # turns −0.0 into 0.0
@@ -70,7 +70,7 @@ class Scores:
             raise InputError(f"{self.method} edits no run: read its scores with to_series().")
         return self.sign * self.per_pair + self.baseline
 
-    def edge_graph(self) -> "Graph":
+    def edge_graph(self) -> Graph:
         """The graph of scores that must be of edges."""
         if self.graph is None:
             raise InputError("These are not scores of edges: make some with attribute_edges.")
@@ -96,13 +96,13 @@ class Scores:
 
         save_scores(self, path)
 
-    def top(self, n: int = 10, by: str = "magnitude") -> "Scores":
+    def top(self, n: int = 10, by: str = "magnitude") -> Scores:
         """The `n` largest scores by `"magnitude"` or signed `"value"`. Ties keep their order."""
         if n < 0:
             raise InputError(f"Cannot take the top {n}: ask for 0 or more.")
         return replace(self, per_pair=self.per_pair.iloc[ranked(self, by)[0][:n]])
 
-    def plot(self, ax: "Axes | None" = None, *, title: str | None = None) -> "Axes":
+    def plot(self, ax: Axes | None = None, *, title: str | None = None) -> Axes:
         """A heatmap for whole layers or two-level labels; otherwise bars with intervals."""
         from circutils.plots import plot_scores  # matplotlib loads only when something is drawn
 

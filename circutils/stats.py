@@ -32,7 +32,7 @@ def bootstrap(
 ) -> Estimate:
     """A statistic with its percentile interval. Several samples are paired: rows are resampled together."""
     arrays = [np.asarray(sample, dtype=float) for sample in samples]
-    complete = ~np.isnan(arrays).any(0)
+    complete = ~np.isnan(np.stack(arrays)).any(0)
     arrays = [array[complete] for array in arrays]
     if complete.sum() < 2:
         return Estimate(float(statistic(*arrays)) if complete.any() else math.nan, math.nan, math.nan)

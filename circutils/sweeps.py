@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,6 @@ from circutils.positions import Selection
 from circutils.replay import Recording, finite, reading, record_run, replay
 from circutils.tokens import Example, Ids
 
-T = TypeVar("T")
 _MOST_ROWS = 64
 _MOST_COLUMNS = 192  # of copies side by side: attention is computed across them, then masked
 _MOST_LOGITS = 1 << 24
@@ -61,7 +60,7 @@ def levels(name: str, given: Any) -> list[float]:
     return cast(list[float], found)
 
 
-def progress(steps: Iterable[T], unit: str = "batch") -> Iterable[T]:
+def progress[T](steps: Iterable[T], unit: str = "batch") -> Iterable[T]:
     """`steps`, with a progress bar if they take a while. tqdm's own switch does not reach its notebook bars."""
     return tqdm(steps, unit=unit, delay=3, leave=False, disable=bool(os.environ.get("TQDM_DISABLE")))
 
@@ -88,7 +87,7 @@ def sweep(
     members, gains = members[order], torch.tensor([gain for _, gain in distinct])[None, order].float()
     donors = None if isinstance(change.value, Activations) else change.value
     if donors is not None:  # a swap changes nothing before the two prompts part
-        places = [list(map(_after_parting, place, prompts, donors)) for place in places]
+        places = [list(map(_after_parting, place, prompts, donors, strict=True)) for place in places]
 
     lengths = [max(len(e.clean), len(e.corrupt)) + read_columns(e) - 1 for e in examples]
     passes = float((1 - starts / model.n_layers).sum())

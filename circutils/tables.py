@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import pandas as pd
 
@@ -17,8 +17,8 @@ from circutils.errors import InputError, listing
 from circutils.formulas import guarded, unguarded
 from circutils.workbooks import Altered, read_sheets
 
-Table: TypeAlias = str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
-Named: TypeAlias = Callable[[Sequence[object]], float]  # the share of the required columns that a row names
+type Table = str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
+type Named = Callable[[Sequence[object]], float]  # the share of the required columns that a row names
 MAX_BYTES = 200_000_000
 MAX_ROWS = 1_000_000
 _HEADER_WITHIN = 50  # rows

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -19,8 +19,6 @@ from matplotlib.axes import Axes
 from circutils import kernels, plots
 from circutils.claims import Claims
 from circutils.scores import Scores
-
-T = TypeVar("T")
 
 
 class Timings:
@@ -34,7 +32,7 @@ class Timings:
         self.rows: list[dict[str, Any]] = []
         self.so_far = so_far
 
-    def run(self, case: str, tool: str, job: Callable[[], T], repeats: int = 1) -> T:
+    def run[T](self, case: str, tool: str, job: Callable[[], T], repeats: int = 1) -> T:
         """The job's result. Its row has the median time of the repeats, and their highest memory."""
         process, done = psutil.Process(), threading.Event()
         gc.collect()
@@ -128,7 +126,7 @@ class Survey:
         claims.add("The results agree", "", results.error.max(), below=2e-3)
         return claims
 
-    def _timed(self, job: Callable[[], T], repeats: int) -> tuple[T, float]:
+    def _timed[T](self, job: Callable[[], T], repeats: int) -> tuple[T, float]:
         return self._timings.run("", "", job, repeats), self._timings.rows[-1]["seconds"]
 
 

@@ -36,7 +36,7 @@ def read_sheets(path: Path, most_bytes: int) -> list[list[list[Any]]]:
             closing(load_workbook(path, read_only=True)) as formulas,
         ):
             return [_rows(*sheets) for sheets in zip(values.worksheets, formulas.worksheets, strict=True)]
-    except (BadZipFile, KeyError, ParseError):
+    except BadZipFile, KeyError, ParseError:
         raise InputError(
             f"{path.name} is not a valid xlsx file: save it again, without a password."
         ) from None
@@ -45,7 +45,7 @@ def read_sheets(path: Path, most_bytes: int) -> list[list[list[Any]]]:
 def _rows(values: Any, formulas: Any) -> list[list[Any]]:
     for sheet in (values, formulas):
         sheet.reset_dimensions()  # some programs state too few rows
-    return [list(map(_cell, *rows)) for rows in zip(values.rows, formulas.rows, strict=True)]
+    return [list(map(_cell, *rows, strict=True)) for rows in zip(values.rows, formulas.rows, strict=True)]
 
 
 def _cell(cell: Any, formula: Any) -> Any:

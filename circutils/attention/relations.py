@@ -51,7 +51,7 @@ class Relation:
 
         return resolve(self.queries, 0), resolve(self.keys, self.shift)
 
-    def control(self, items: pd.DataFrame, onto: str, seed: int = 0) -> "Relation":
+    def control(self, items: pd.DataFrame, onto: str, seed: int = 0) -> Relation:
         """The same queries, with each item's keys moved onto as many random visible `"tokens"`, or another `"noun"`.
 
         Neither is the antecedent, the pronoun or a special token. A noun is a word that some item names as its

@@ -142,7 +142,9 @@ def _gradients(task: Task, paired: Paired, alphas: list[float]) -> dict[int, Any
             if stage in run.qkv:
                 x, qkv = by_step(run.streams[stage]), by_step(torch.cat(parts, 2))
                 new = _at_heads(task.wirings[stage // 2], x, qkv, g)
-                found[stage] = _HeadGradients(*map(add, found[stage], new)) if stage in found else new
+                found[stage] = (
+                    _HeadGradients(*map(add, found[stage], new, strict=True)) if stage in found else new
+                )
             else:
                 found[stage] = g.sum(0, keepdim=True) + found.get(stage, 0)
     return found

@@ -42,13 +42,11 @@ class Circuit:
         """The heads and MLPs that send an edge."""
         return [self.graph.sources[u] for u in np.flatnonzero(self.mask.any(0)) if u]
 
-    def prune(self) -> "Circuit":
+    def prune(self) -> Circuit:
         """Without the edges that lie on no path from `input` to `logits`."""
         return replace(self, mask=self.graph.prune(self.mask))
 
-    def plot(
-        self, ax: "Axes | None" = None, *, scores: Scores | None = None, title: str | None = None
-    ) -> "Axes":
+    def plot(self, ax: Axes | None = None, *, scores: Scores | None = None, title: str | None = None) -> Axes:
         """A diagram with the input at the bottom. With `scores`, stronger edges are thicker."""
         from circutils.diagrams import draw_circuit  # matplotlib loads only when something is drawn
 
@@ -120,7 +118,7 @@ def _read_file(path: Path) -> tuple[Iterable[Any], Graph | None]:
     try:
         check_format(path, stored["format"], FORMAT)
         return stored["edges"], Graph(**stored["graph"])
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise InputError(f"{path.name} is not a saved circuit or a list of names: save it as one.") from None
 
 

@@ -31,7 +31,7 @@ class Graph:
     parallel: bool  # an MLP does not read its own layer's heads
 
     @classmethod
-    def of(cls, model: "Model") -> "Graph":
+    def of(cls, model: Model) -> Graph:
         n_kv_heads = getattr(model.config, "num_key_value_heads", None) or model.n_heads
         return cls(model.n_layers, model.n_heads, n_kv_heads, model.architecture.parallel(model.config))
 

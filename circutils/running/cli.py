@@ -135,7 +135,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to pu
     typer.echo(f"{counts['copied']} files copied to {folder}, {counts['kept']} already there.")
 
 
-def _expand(grid: str, only: list[str] | None, settings: list[str] | None) -> tuple[str, list["Run"]]:
+def _expand(grid: str, only: list[str] | None, settings: list[str] | None) -> tuple[str, list[Run]]:
     from circutils.running.grids import expand, find_grid
 
     for setting in settings or []:
@@ -156,7 +156,7 @@ def _share(shard: str) -> slice:
     return slice(int(found[1]) - 1, None, int(found[2]))
 
 
-def _models(runs: list["Run"]) -> Counter[str]:
+def _models(runs: list[Run]) -> Counter[str]:
     from circutils.provenance import models_in
 
     return Counter(model for run in runs for model in dict.fromkeys(models_in(run.parameters).values()))

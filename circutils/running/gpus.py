@@ -17,7 +17,7 @@ def visible_gpus() -> dict[str, str]:
     try:
         command = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
         listed = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=60).stdout
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         return {}
     uuids = dict(line.split(", ", 1) for line in listed.splitlines() if ", " in line)
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(uuids.values())).replace(" ", "").split(",")

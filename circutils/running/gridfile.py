@@ -103,6 +103,6 @@ def settle(value: Any, default: Any) -> Any:
         return str(value)
     try:
         typed = yaml.safe_load(str(value))
-    except (ValueError, yaml.YAMLError):
+    except ValueError, yaml.YAMLError:
         return str(value)
     return typed if isinstance(typed, int | float | None) else str(value)  # a date stays text

@@ -25,7 +25,7 @@ class Notebook:
     parameters_cell: str
 
     @classmethod
-    def read(cls, path: Path) -> "Notebook":
+    def read(cls, path: Path) -> Notebook:
         try:
             cells = json.loads(path.read_bytes())["cells"]
             tagged = ["".join(c["source"]) for c in cells if "parameters" in c["metadata"].get("tags", ())]
@@ -34,7 +34,7 @@ class Notebook:
             raise InputError(
                 f"Line {error.lineno} of the parameters cell of {path.name} is not plain Python: move it to another cell."
             ) from None
-        except (OSError, ValueError, KeyError, TypeError):
+        except OSError, ValueError, KeyError, TypeError:
             raise InputError(f"{str(path)!r} is not a notebook that can be read: check the path.") from None
         return cls(path, tuple("".join(cell["source"]) for cell in cells), "\n".join(tagged))
 
@@ -42,7 +42,7 @@ class Notebook:
     def name(self) -> str:
         return self.path.stem
 
-    def summary(self) -> "Notebook | None":
+    def summary(self) -> Notebook | None:
         """The notebook beside this one that combines its runs, if there is one."""
         path = self.path.with_stem(f"{self.name}_summary")
         return Notebook.read(path) if path.is_file() else None

@@ -17,7 +17,7 @@ class Job:
     fingerprint: str
 
     @classmethod
-    def of(cls, run: Run, revisions: dict[str, str], combines: list[Path] | None = None) -> "Job":
+    def of(cls, run: Run, revisions: dict[str, str], combines: list[Path] | None = None) -> Job:
         """The fingerprint follows the notebook's text, its parameters, the data they name, the package and the models."""
         data = {name: digest(path) for name, path in (named_files(run) | named_starters(run)).items()}
         settings: Any = run.parameters

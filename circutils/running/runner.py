@@ -40,7 +40,7 @@ class Runner:
         self.unavailable: dict[str, str] = {}  # the models that were not found, and why
 
     def run_all(
-        self, runs: list[Run], cluster: "Cluster | None" = None, *, summaries: bool = True
+        self, runs: list[Run], cluster: Cluster | None = None, *, summaries: bool = True
     ) -> Iterator[Outcome]:
         """Each notebook's runs, here or on the cluster, and then its summary, here."""
         groups: dict[Notebook, list[Run]] = {}
@@ -69,7 +69,7 @@ class Runner:
             yield from self._run([run], None, combines=good)
 
     def _run(
-        self, runs: list[Run], cluster: "Cluster | None", combines: list[Path] | None = None
+        self, runs: list[Run], cluster: Cluster | None, combines: list[Path] | None = None
     ) -> Iterator[Outcome]:
         for run in runs:
             try:

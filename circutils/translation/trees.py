@@ -35,7 +35,7 @@ class Trees(NamedTuple):
         candidates: Sequence[Sequence[Ids]],
         unscored: Sequence[int],
         marks: Sequence[Marks],
-    ) -> "Trees":
+    ) -> Trees:
         """`unscored` counts each row's leading tokens that are given. Position i predicts token i."""
         paths, flags = list[list[list[int]]](), list[list[np.ndarray]]()
         for row, texts in enumerate(candidates):
@@ -68,7 +68,7 @@ class Trees(NamedTuple):
         rest = (inputs, places, filled > 0, sees, targets, masks.transpose(0, 2, 1), exists)
         return cls(source, real, *map(torch.from_numpy, rest))
 
-    def to(self, device: torch.device) -> "Trees":
+    def to(self, device: torch.device) -> Trees:
         return Trees(*(part.to(device) for part in self))
 
     def decisive(self) -> Tensor:

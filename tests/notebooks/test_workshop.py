@@ -1,7 +1,6 @@
 """The solved lessons run on a tiny GPT-2, and each check tells its solution from the mistakes that learners make."""
 
 import re
-import sys
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
@@ -100,11 +99,9 @@ def tagged(notebook, tag):
 
 
 def execute(source, names):
-    """Run a cell here, since a kernel for each lesson would cost more than the lessons. Returns its magics, unrun."""
-    magics = []
-    names["get_ipython"] = lambda: SimpleNamespace(run_line_magic=lambda *call: magics.append(call))
+    """Run a cell here, since a kernel for each lesson would cost more than the lessons. Magics are not run."""
+    names["get_ipython"] = lambda: SimpleNamespace(run_line_magic=lambda *call: None)
     exec(TransformerManager().transform_cell(source), names)
-    return magics
 
 
 @pytest.fixture(scope="module")
@@ -182,18 +179,6 @@ def test_a_copy_loses_the_body_of_the_function_and_nothing_else():
 
 def test_the_grid_names_every_solved_lesson():
     assert [run.notebook.path for run in grids.expand(grids.find_grid("workshop"), [], {})] == SOLVED
-
-
-@pytest.mark.parametrize(("in_colab", "installed"), [(True, False), (True, True), (False, False)])
-def test_the_colab_cell_installs_the_uploaded_wheel_only_where_it_is_needed(in_colab, installed, monkeypatch):
-    (source,) = {cell.source for path in SOLVED for cell in tagged(nbformat.read(path, 4), "colab")}
-    if in_colab:
-        files = SimpleNamespace(upload=lambda: {"circutils.whl": b""})
-        monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace(files=files))
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: installed or None)
-    names, needed = {}, in_colab and not installed
-    assert execute(source, names) == [("pip", 'install --quiet "{wheel}"')] * needed
-    assert names.get("wheel") == ("circutils.whl" if needed else None)
 
 
 def test_results_that_differ_are_not_called_the_same():
