@@ -2,50 +2,52 @@
 
 # Names load on first use, so that the command line does not wait for torch.
 lazy from circutils import datasets, plots, similarity, stats
-lazy from circutils.ablation import ablate, scale
-lazy from circutils.activations import mean_activations, measure, measure_all, record
-lazy from circutils.attention.methods import disable_heads, read_attention, set_attention
-lazy from circutils.attention.relations import RELATIONS, Relation
-lazy from circutils.bridge import hook_name, to_bridge
-lazy from circutils.claims import Claims
-lazy from circutils.components import describe_components, list_components
-lazy from circutils.decomposition import decompose, label_means
-lazy from circutils.edges.attribution import attribute_edges, node_scores
-lazy from circutils.edges.circuits import Circuit, read_circuit, select_circuit
-lazy from circutils.edges.controls import control_circuits
-lazy from circutils.edges.evaluation import (
+lazy from circutils.engine.metrics import token_mass, top_token_in
+lazy from circutils.engine.positions import Span
+lazy from circutils.engine.tokens import preflight, token_ids
+lazy from circutils.errors import InputError
+lazy from circutils.io.files import short_name
+lazy from circutils.io.pairs import read_pairs, split_pairs
+lazy from circutils.io.tables import read_table
+lazy from circutils.methods.ablation import ablate, scale
+lazy from circutils.methods.activations import mean_activations, measure, measure_all, record
+lazy from circutils.methods.attention.methods import disable_heads, read_attention, set_attention
+lazy from circutils.methods.attention.relations import RELATIONS, Relation
+lazy from circutils.methods.decomposition import decompose, label_means
+lazy from circutils.methods.edges.attribution import attribute_edges, node_scores
+lazy from circutils.methods.edges.controls import control_circuits
+lazy from circutils.methods.edges.evaluation import (
     curve_areas,
     evaluate_circuits,
     faithfulness,
     faithfulness_curve,
     knockout,
 )
-lazy from circutils.edges.learning import learn_circuit, learn_edges
-lazy from circutils.edges.patching import patch_edges, patch_paths
-lazy from circutils.errors import InputError
-lazy from circutils.files import short_name
-lazy from circutils.labels import Classifier, read_labelled
-lazy from circutils.metrics import token_mass, top_token_in
-lazy from circutils.models import Model, load_model
-lazy from circutils.pairs import read_pairs, split_pairs
-lazy from circutils.patching import patch, patch_positions
-lazy from circutils.positions import Span
-lazy from circutils.precision import mixed_precision
-lazy from circutils.reports import Report, read_runs
-lazy from circutils.saliency import direct_logits, head_saliency
-lazy from circutils.scores import Scores
-lazy from circutils.siblings import in_turn
-lazy from circutils.steering import generate, steer, steered, steering_vectors
-lazy from circutils.storage import load_scores
-lazy from circutils.tables import read_table
-lazy from circutils.tokens import preflight, token_ids
-lazy from circutils.translation.alignment import align
-lazy from circutils.translation.generation import bleu, translate
-lazy from circutils.translation.items import read_contrastive
-lazy from circutils.translation.scoring import contrast
-lazy from circutils.tuning.training import tune
-lazy from circutils.tuning.translators import tune_attention, tune_translation
-lazy from circutils.tuning.updates import Update, load_update
+lazy from circutils.methods.edges.learning import learn_circuit, learn_edges
+lazy from circutils.methods.edges.patching import patch_edges, patch_paths
+lazy from circutils.methods.edges.selection import select_circuit
+lazy from circutils.methods.labels import Classifier, read_labelled
+lazy from circutils.methods.patching import patch, patch_positions
+lazy from circutils.methods.saliency import direct_logits, head_saliency
+lazy from circutils.methods.siblings import in_turn
+lazy from circutils.methods.steering import generate, steer, steered, steering_vectors
+lazy from circutils.methods.translation.alignment import align
+lazy from circutils.methods.translation.generation import bleu, translate
+lazy from circutils.methods.translation.items import read_contrastive
+lazy from circutils.methods.translation.scoring import contrast
+lazy from circutils.methods.tuning.training import tune
+lazy from circutils.methods.tuning.translators import tune_attention, tune_translation
+lazy from circutils.methods.tuning.updates import Update, load_update
+lazy from circutils.models.bridge import hook_name, to_bridge
+lazy from circutils.models.components import describe_components, list_components
+lazy from circutils.models.loading import load_model
+lazy from circutils.models.model import Model
+lazy from circutils.models.precision import mixed_precision
+lazy from circutils.results.circuit_files import read_circuit
+lazy from circutils.results.circuits import Circuit
+lazy from circutils.results.claims import Claims
+lazy from circutils.results.scores import Scores, load_scores
+lazy from circutils.running.reports import Report, read_runs
 
 __version__ = "0.1.0"
 __all__ = [

@@ -19,9 +19,6 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 from scipy.cluster import hierarchy
 
-from circutils.components import is_component, parse
-from circutils.scores import Scores
-
 type Data = pd.DataFrame | pd.Series | Mapping[str, pd.DataFrame | pd.Series]
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito
 CONTROL = "#7f7f7f"
@@ -243,28 +240,3 @@ def _label_spots(places: np.ndarray, lengths: list[int]) -> np.ndarray:
         centres.append(grid[(clashes + 2 * outside + np.linalg.norm(grid - place, axis=1)).argmin()])
         halves.append(half)
     return np.array(centres[len(places) :])
-
-
-def plot_scores(scores: Scores, ax: Axes | None, title: str) -> Axes:
-    series, unit = scores.to_series(), f"effect on {scores.metric}"
-    if series.index.nlevels == 2:
-        rows, columns = (series.index.unique(level) for level in (0, 1))
-        return heatmap(series.unstack().reindex(index=rows, columns=columns), ax, title=title, label=unit)
-    names = series.index.tolist()
-    if all(map(is_component, names)) and len(names) > 1 and len({name[0] for name in names} - {"m"}) < 2:
-        parts = pd.MultiIndex.from_tuples(
-            [(p.layer, -1 if p.head is None else p.head) for p in map(parse, series.index)]
-        )
-        grid = series.set_axis(parts).unstack().rename_axis(index="layer", columns="head")
-        if grid.notna().all(axis=None) and set(grid.columns) != {-1}:
-            grid = grid[sorted(grid.columns, key=lambda head: head < 0)].rename(columns={-1: "MLP"})
-            return heatmap(grid, ax, title=title, label=unit)
-    if len(scores) > 50:
-        scores, title = scores.top(50), f"{title} (the 50 largest of {len(scores):,})"
-    return intervals(
-        scores.to_frame().rename_axis("component"),
-        "component",
-        ax,
-        title=title,
-        xlabel=f"{unit} (95% interval)",
-    )

@@ -4,7 +4,7 @@ A soft circuit (Sun 2025, arXiv 2505.24731) is a column of scores over all edges
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,16 @@ from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
 from circutils.errors import InputError, choose, listing
-from circutils.scores import Scores
 
 MEASURES = ("spearman", "pearson", "jaccard")
 _CHUNK = 1 << 14  # scores summed in float32 before they join a float64 total
+
+
+class PerPair(Protocol):
+    """What `Scores` offers: a column of scores for each pair or group."""
+
+    @property
+    def per_pair(self) -> pd.DataFrame: ...
 
 
 def jaccard(a: Iterable[Any], b: Iterable[Any]) -> float:
@@ -43,13 +49,13 @@ def shuffle_heads(scores: pd.Series, n: int, *, seed: int = 0) -> Iterator[pd.Se
 
 
 def similarities(
-    circuits: Scores | pd.DataFrame, measure: str = "spearman", *, top: int = 200
+    circuits: pd.DataFrame | PerPair, measure: str = "spearman", *, top: int = 200
 ) -> pd.DataFrame:
     """The similarity of every two columns: `"spearman"` or `"pearson"` of the signed scores, ties averaged, or
     the `"jaccard"` overlap of the `top` largest in magnitude. Memory: one more float32 copy of the scores.
     """
     choose("measure", measure, MEASURES)
-    table = circuits.per_pair if isinstance(circuits, Scores) else circuits
+    table = circuits if isinstance(circuits, pd.DataFrame) else circuits.per_pair
     vectors = np.zeros(table.shape[::-1], dtype=np.float32)
     for vector, (label, column) in zip(vectors, table.items(), strict=True):
         values = column.to_numpy(np.float32 if column.dtype == np.float32 else float)

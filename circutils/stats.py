@@ -11,8 +11,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from circutils.components import parse
 from circutils.errors import InputError, listing
+from circutils.sites import parse
 
 
 class Estimate(NamedTuple):

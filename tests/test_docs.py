@@ -10,7 +10,7 @@ import tiny
 import tiny_translators
 
 import circutils as cu
-from circutils.files import BUNDLED
+from circutils.io.files import BUNDLED
 
 PAGES = [BUNDLED / "README.md", *sorted(BUNDLED.glob("docs/*.md")), *BUNDLED.glob("[df]*/README.md")]
 

@@ -5,7 +5,7 @@ import re
 import pandas as pd
 
 from circutils.datasets.sources import public
-from circutils.tables import read_table
+from circutils.io.tables import read_table
 
 _STRING = r"""("(?:(?!NEW_LINE)[^"])*"|'(?:(?!NEW_LINE)[^'])*')"""
 _SPACING = [

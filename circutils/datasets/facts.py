@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 
 from circutils.datasets.sources import public
-from circutils.models import Model
-from circutils.pairs import alternatives, as_text
-from circutils.tables import Table, read_table
+from circutils.io.pairs import alternatives, as_text
+from circutils.io.tables import Table, read_table
+from circutils.models.model import Model
 
 FORMS = ("terse", "coherent")
 _ALIASES = {

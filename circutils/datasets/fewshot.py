@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from circutils.errors import InputError
-from circutils.models import Model
-from circutils.tables import Table, read_table
+from circutils.io.tables import Table, read_table
+from circutils.models.model import Model
 
 
 def few_shot_pairs(

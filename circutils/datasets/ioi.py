@@ -5,7 +5,7 @@ import re
 import pandas as pd
 
 from circutils.datasets.sources import public
-from circutils.pairs import read_pairs
+from circutils.io.pairs import read_pairs
 
 
 def ioi() -> pd.DataFrame:

@@ -13,7 +13,7 @@ import pandas as pd
 
 from circutils.datasets.sources import public, starter
 from circutils.errors import choose
-from circutils.translation.items import read_contrastive, read_sentences
+from circutils.methods.translation.items import read_contrastive, read_sentences
 
 PRONOUNS = {"German": ("er", "sie", "es"), "French": ("il", "elle", "ils", "elles")}
 _MARKUP = r"</?p>|<hon>|<hoff>"

@@ -10,7 +10,7 @@ import pandas as pd
 
 from circutils.datasets.sources import public
 from circutils.errors import InputError
-from circutils.tables import Table, read_table
+from circutils.io.tables import Table, read_table
 
 
 def addition(first: int, second: int, n: int = 1000, *, seed: int = 0) -> pd.DataFrame:

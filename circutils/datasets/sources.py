@@ -7,7 +7,7 @@ from pathlib import Path
 import pooch
 
 from circutils.errors import InputError, unknown
-from circutils.files import cache, digest, home
+from circutils.io.files import cache, digest, home
 
 _REGISTRY = Path(__file__).with_name("public.txt").read_text(encoding="utf-8")
 PUBLIC = {name: (url, checksum) for name, url, checksum in map(str.split, _REGISTRY.splitlines())}

@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from circutils.errors import InputError, choose
-from circutils.models import Model
-from circutils.pairs import read_pairs
+from circutils.io.pairs import read_pairs
+from circutils.models.model import Model
 
 _NAMES = """Adam Alice Amy Andrew Anna Ben Brian Carl Charles Daniel David Edward Emily Emma Eric Frank George Grace Harry
 Helen Henry Jack James Jane Jason John Joseph Kate Kevin Laura Linda Lisa Lucy Mark Martin Mary Michael Paul Peter Rachel

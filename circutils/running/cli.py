@@ -1,6 +1,6 @@
 """`circutils run`, `circutils fetch` and `circutils init`.
 
-Each command imports what it needs when it is called, so that --help answers at once.
+Imports are lazy, so that --help answers at once.
 """
 
 import io
@@ -10,15 +10,17 @@ import sys
 from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 from circutils.errors import InputError
-from circutils.files import BUNDLED, source_files, write_whole
-
-if TYPE_CHECKING:
-    from circutils.running.grids import Run
+from circutils.io.files import BUNDLED, source_files, write_whole
+lazy from circutils.running.cluster import Cluster
+lazy from circutils.running.gallery import write_gallery
+lazy from circutils.running.grids import Run, expand, find_grid
+lazy from circutils.running.provenance import models_in
+lazy from circutils.running.runner import Runner
 
 app = typer.Typer(
     help="Run circuit studies across models and languages.",
@@ -59,9 +61,6 @@ def run(
     ] = False,
 ) -> None:
     """Run a grid's notebooks, skipping runs that are current, and write its gallery."""
-    from circutils.running.cluster import Cluster
-    from circutils.running.runner import Runner
-
     name, runs = _expand(grid, only, settings)
     whole = shard is None
     runs = runs if shard is None else runs[_share(shard)]
@@ -136,8 +135,6 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to pu
 
 
 def _expand(grid: str, only: list[str] | None, settings: list[str] | None) -> tuple[str, list[Run]]:
-    from circutils.running.grids import expand, find_grid
-
     for setting in settings or []:
         if "=" not in setting:
             _stop(f"--set {setting} has no value: write it as KEY=VALUE.")
@@ -157,14 +154,10 @@ def _share(shard: str) -> slice:
 
 
 def _models(runs: list[Run]) -> Counter[str]:
-    from circutils.provenance import models_in
-
     return Counter(model for run in runs for model in dict.fromkeys(models_in(run.parameters).values()))
 
 
 def _gallery(folder: Path) -> None:
-    from circutils.running.gallery import write_gallery
-
     try:
         if any(folder.glob("*/[!.]*/run.json")):
             typer.echo(f"Gallery: {write_gallery(folder)}")

@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from circutils import provenance
 from circutils.errors import InputError
-from circutils.files import BUNDLED, home, source_files
-from circutils.running import worker
+from circutils.io.files import BUNDLED, home, source_files
+from circutils.running import provenance, worker
 from circutils.running.jobs import Ending, Job, named_files, named_starters, texts
 
 MAX_BYTES = 100_000_000  # of the files that travel with one run

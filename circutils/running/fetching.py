@@ -7,9 +7,9 @@ from pathlib import Path
 
 import nbformat
 
-from circutils import checkpoints
 from circutils.datasets import sources
 from circutils.errors import InputError
+from circutils.models import checkpoints
 from circutils.running.kernel import execute
 
 # The engine against the model's own forward pass, a figure, and the libraries that load only on first use.

@@ -6,9 +6,9 @@ from typing import Any
 
 from jinja2 import Environment
 
-from circutils.files import write_whole
-from circutils.formulas import unguarded
-from circutils.provenance import read_record
+from circutils.io.files import write_whole
+from circutils.io.formulas import unguarded
+from circutils.running.provenance import read_record
 
 _TEMPLATE = Path(__file__).with_name("gallery.html")
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from filelock import FileLock, Timeout
 
-from circutils import provenance
-from circutils.files import cache
+from circutils.io.files import cache
+from circutils.running import provenance
 
 
 def visible_gpus() -> dict[str, str]:

@@ -9,11 +9,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from circutils import parameters
 from circutils.errors import InputError, unknown
-from circutils.files import home, source_files
-from circutils.provenance import checksum, run_name
+from circutils.io.files import home, source_files
+from circutils.running import parameters
 from circutils.running.gridfile import read_grid, settle
+from circutils.running.provenance import checksum, run_name
 
 MAX_RUNS = 10_000
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from circutils import provenance
-from circutils.files import digest, home, source_files
+from circutils.io.files import digest, home, source_files
+from circutils.running import provenance
 from circutils.running.grids import Run
 
 

@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from circutils import checkpoints, parameters, provenance
 from circutils.errors import InputError
+from circutils.models import checkpoints
+from circutils.running import parameters, provenance
 from circutils.running.grids import Notebook, Run
 from circutils.running.jobs import Ending, Job
-
-if TYPE_CHECKING:
-    from circutils.running.cluster import Cluster
+lazy from circutils.running.cluster import Cluster
+lazy from circutils.running.kernel import execute
 
 # Fills a folder with results, and writes the executed notebook and the log.
 Execution = Callable[[Path, Path, Path], Ending]
@@ -123,8 +122,6 @@ class Runner:
 
 
 def _execute_here(run: Run, results: Path, executed: Path, log: Path) -> Ending:
-    from circutils.running.kernel import execute  # a rerun with nothing to do never loads papermill
-
     given, started = (
         run.parameters | ({"out": str(results)} if "out" in run.parameters else {}),
         time.monotonic(),

@@ -7,10 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from circutils import checkpoints, provenance
+lazy from distributed import Reschedule, get_worker
+
 from circutils.errors import InputError
+from circutils.models import checkpoints
+from circutils.running import provenance
 from circutils.running.gpus import own_gpu
 from circutils.running.jobs import Ending
+lazy from circutils.running.kernel import execute
 
 OTHER_PACKAGE = (
     "A worker has another circutils, or none: install this one on every machine, and restart the workers."
@@ -55,10 +59,6 @@ def check_models(parcel: Parcel) -> None:
 
 
 def run(parcel: Parcel) -> Reply:
-    from distributed import Reschedule, get_worker
-
-    from circutils.running.kernel import execute
-
     check_package(parcel.package)
     check_models(parcel)
     worker = get_worker()

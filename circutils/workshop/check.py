@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from circutils import stats
-from circutils.ablation import ablate
-from circutils.edges.attribution import attribute_edges
-from circutils.edges.patching import patch_paths
-from circutils.models import Model
-from circutils.patching import patch
-from circutils.saliency import head_saliency
+from circutils.methods.ablation import ablate
+from circutils.methods.edges.attribution import attribute_edges
+from circutils.methods.edges.patching import patch_paths
+from circutils.methods.patching import patch
+from circutils.methods.saliency import head_saliency
+from circutils.models.model import Model
 
 Answer = Callable[..., Any]
 _TOLERANCE = 1e-3  # GPT-2's logits are near −100, where float32 leaves about four decimals

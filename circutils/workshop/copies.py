@@ -11,7 +11,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from circutils.errors import InputError
-from circutils.files import home, write_whole
+from circutils.io.files import home, write_whole
 
 BLANK = '    raise NotImplementedError("Replace this line with your answer.")'
 

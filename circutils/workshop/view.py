@@ -12,7 +12,7 @@ from matplotlib.colors import to_hex
 from torch import Tensor
 
 from circutils.errors import InputError, listing
-from circutils.scores import Scores
+from circutils.results.scores import Scores
 
 MOST_TOKENS = 48  # the page holds every head's pattern, and grows with the square of this
 _TEMPLATE = Path(__file__).with_name("view.html")

@@ -6,7 +6,7 @@ import tiny
 from executed import assert_complete, run_grid
 
 import circutils as cu
-from circutils.tables import read_csv
+from circutils.io.tables import read_csv
 
 SMALL = {
     "n_competence": 6,

@@ -7,7 +7,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from circutils.files import BUNDLED
+from circutils.io.files import BUNDLED
 from circutils.running import grids
 
 NOTEBOOKS = sorted(p for p in (BUNDLED / "notebooks").rglob("*.ipynb") if not p.parent.name.startswith("."))

@@ -14,7 +14,7 @@ import torch
 from executed import assert_complete, run_grid
 
 from circutils import similarity
-from circutils.files import BUNDLED
+from circutils.io.files import BUNDLED
 
 
 @pytest.fixture(scope="module")

@@ -14,9 +14,10 @@ import yaml
 from toy import execute_in_process
 from typer.testing import CliRunner
 
-from circutils import checkpoints, datasets, provenance
-from circutils.files import BUNDLED
-from circutils.running import grids
+from circutils import datasets
+from circutils.io.files import BUNDLED
+from circutils.models import checkpoints
+from circutils.running import grids, provenance
 from circutils.running.cli import app
 
 RUNS = grids.expand(BUNDLED / "notebooks" / "grids" / "paper.yaml", [], {})

@@ -8,7 +8,7 @@ import pytest
 import tiny_translators
 from executed import assert_complete, run_grid
 
-from circutils.files import BUNDLED
+from circutils.io.files import BUNDLED
 
 SMALL = {
     "n_tuning": 3,

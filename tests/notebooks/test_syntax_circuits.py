@@ -6,7 +6,7 @@ import pandas as pd
 from executed import assert_complete, in_process, run_grid
 from papermill.cli import papermill
 
-from circutils.files import BUNDLED
+from circutils.io.files import BUNDLED
 
 SMALL = {
     "n_pairs": 8,

@@ -15,7 +15,7 @@ import transformers as hf
 from IPython.core.inputtransformer2 import TransformerManager
 
 import circutils as cu
-from circutils.files import BUNDLED, PACKAGE
+from circutils.io.files import BUNDLED, PACKAGE
 from circutils.running import grids
 from circutils.workshop import check, copies
 from circutils.workshop.view import MOST_TOKENS, head_view

@@ -1,0 +1,114 @@
+"""Resolve a `positions` argument to token indices, row by row."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from circutils.engine.tokens import Example
+from circutils.errors import InputError, choose, listing
+from circutils.models.model import Model
+
+_FIXED: dict[str, Selection] = {"all": slice(0, None), "last": (-1,), "after_first": slice(1, None)}
+_NAMED = (*_FIXED, "between", "unchanged")
+Positions = Any  # one of those, indices, or for each row indices, a mask, a text or a Span
+# Indices into one prompt, negative from its end; or a slice, for every token from one on, the answers' too.
+Selection = tuple[int, ...] | slice
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tokens of `text` in a clean prompt. `occurrence` picks one of several: 0 first, -1 last."""
+
+    text: str
+    occurrence: int | None = None
+
+
+def select(model: Model, examples: list[Example], positions: Positions) -> list[Selection]:
+    """One selection for each example."""
+    if isinstance(positions, str):
+        choose("positions", positions, _NAMED)
+        if positions == "unchanged":
+            return [tuple(i for i, a in enumerate(e.clean) if e.corrupt[i : i + 1] == (a,)) for e in examples]
+        if positions == "between":
+            return [tuple(range(1, len(e.clean) - 1)) for e in examples]
+        return [_FIXED[positions]] * len(examples)
+    if isinstance(positions, pd.Series):
+        if not {e.row for e in examples} <= set(positions.index):
+            raise InputError(
+                "The positions are indexed differently from the pairs: pass one of their columns."
+            )
+        rows = positions.loc[[e.row for e in examples]].tolist()
+    else:
+        given = positions.tolist() if hasattr(positions, "tolist") else positions
+        given = list(given) if isinstance(given, Iterable) else [given]
+        if not given:
+            raise InputError("No positions were given: pass 'all', 'last' or some indices.")
+        if isinstance(positions, Span):
+            rows = given * len(examples)
+        else:
+            rows = (
+                [given] * len(examples) if all(isinstance(i, Integral | np.bool_) for i in given) else given
+            )
+    if len(rows) != len(examples):
+        raise InputError(
+            f"There are positions for {len(rows)} rows but {len(examples)} pairs: give one each."
+        )
+    return [_select_row(model, example, row) for example, row in zip(examples, rows, strict=True)]
+
+
+def _select_row(model: Model, example: Example, given: Any) -> Selection:
+    if isinstance(given, str | Span):
+        return _span(model, example, given if isinstance(given, Span) else Span(given))
+    indices, length = np.atleast_1d(given), len(example.clean)
+    if indices.dtype == bool:
+        if len(indices) < length or indices[length:].any():
+            raise InputError(
+                f"The mask of row {example.row} does not fit its {length} tokens: pad it on the right."
+            )
+        indices = np.flatnonzero(indices)
+    if indices.size and (
+        indices.dtype.kind not in "iu" or indices.min() < -length or indices.max() >= length
+    ):
+        raise InputError(
+            f"Row {example.row} has {length} tokens and no positions {given}: use ones within it."
+        )
+    return tuple(indices.tolist())
+
+
+def _span(model: Model, example: Example, span: Span) -> Selection:
+    text, sought = example.text, span.text.strip() or span.text
+    starts = [i for i in range(len(text)) if sought and text.startswith(sought, i)]
+    whole = [i for i in starts if not (text[i - 1 : i].isalnum() or text[i + len(sought) :][:1].isalnum())]
+    starts = whole or starts
+    if len(starts) > 1 and span.occurrence is None:
+        raise InputError(
+            f"{span.text!r} occurs {len(starts)} times in row {example.row}: "
+            "say which with Span(text, occurrence=0) or -1 for the last."
+        )
+    if not -len(starts) <= (span.occurrence or 0) < len(starts):
+        raise InputError(f"{span} is not in the clean prompt of row {example.row}: check its spelling.")
+    start = starts[span.occurrence or 0]
+    offsets = model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+    shift = len(example.clean) - len(offsets)  # a BOS token in front
+    return tuple(i + shift for i, (a, b) in enumerate(offsets) if a < start + len(sought) and b > start)
+
+
+def aligned(selection: Selection, a: int, b: int) -> bool:
+    """Whether a selection means the same tokens in prompts of lengths `a` and `b`."""
+    return a == b or (isinstance(selection, tuple) and all(-min(a, b) <= i < 0 for i in selection))
+
+
+def dropped_rows(examples: list[Example], fits: list[bool], unequal: str) -> list[Any]:
+    """The rows that do not fit, if `unequal` allows leaving them out and some remain."""
+    choose("value of unequal", unequal, ("refuse", "drop"))
+    rows = [e.row for e, ok in zip(examples, fits, strict=True) if not ok]
+    if rows and (unequal == "refuse" or not any(fits)):
+        raise InputError(
+            f"The clean and corrupt prompts differ in token length in rows {listing(rows)}: "
+            "even them out (`preflight` shows their tokens), or pass unequal='drop'."
+        )
+    return rows

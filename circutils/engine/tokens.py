@@ -1,0 +1,180 @@
+"""Turn prompts and answers into the token ids that a model sees."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from circutils.errors import InputError, listing
+from circutils.io.pairs import Prompts, as_messages, read_pairs
+from circutils.io.tables import refuse_empty
+from circutils.models.model import Model, expect_decoder
+
+Ids = tuple[int, ...]
+_UNSPACED = (
+    "CJK",
+    "IDEOGRAPHIC",
+    "HIRAGANA",
+    "KATAKANA",
+    "FULLWIDTH",
+    "THAI",
+    "LAO",
+    "KHMER",
+    "MYANMAR",
+    "TIBETAN",
+)
+# Some chat templates print today's date, which would change results daily.
+_TODAY, _CHAT_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""), datetime(2025, 1, 1)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row of pairs, tokenised. `corrupt` is empty where a row has no corrupt prompt."""
+
+    row: Any
+    text: str  # the clean prompt as given to the tokenizer
+    clean: Ids
+    corrupt: Ids
+    answers: tuple[Ids, ...] = ()
+    distractors: tuple[Ids, ...] = ()
+
+
+def tokenize(model: Model, pairs: pd.DataFrame, score: tuple[str, ...] = ()) -> list[Example]:
+    """Tokenise each row, with those of `answer` and `distractor` that `score` names."""
+    expect_decoder(model)
+    for name in score:
+        if name not in pairs:
+            raise InputError(f"The pairs have no {name!r} column: add one, or use a metric that needs none.")
+        refuse_empty(pairs[name].isna())
+    rows = zip(pairs.index, pairs.to_dict("records"), strict=True)
+    examples = [_example(model, label, row, score) for label, row in rows]
+
+    def length(e: Example) -> int:
+        return max(len(e.clean), len(e.corrupt)) + max(map(len, e.answers + e.distractors), default=1) - 1
+
+    if long := [e.row for e in examples if length(e) > model.max_tokens]:
+        raise InputError(
+            f"Rows {listing(long)} are over the limit of {model.max_tokens:,} tokens: shorten them."
+        )
+    if same := [e.row for e in examples if set(e.answers) & set(e.distractors)]:
+        raise InputError(f"The answer is also the distractor in rows {listing(same)}: change one of them.")
+    return examples
+
+
+def _example(model: Model, label: Any, row: dict[str, Any], score: tuple[str, ...]) -> Example:
+    (clean, chat), (corrupt, corrupt_chat) = (
+        _render(model, row.get(side) or "") for side in ("clean", "corrupt")
+    )
+    encode = partial(_encode, model, chat=chat)
+    sides = [[row[name]] if isinstance(row[name], str) else list(row[name]) for name in score]
+    if str(row.get("literal")).lower() != "true":
+        sides = [[" " * _needs_space(clean, text) + text for text in side] for side in sides]
+    prompt = encode(clean)
+    # Most tokenizers join a space to the word after it, so a prompt's last space belongs to its answer.
+    if clean.endswith(" ") and any(
+        encode(clean + t)[: len(prompt)] != prompt for side in sides for t in side
+    ):
+        clean, corrupt = clean[:-1], corrupt.removesuffix(" ")
+        prompt, sides = encode(clean), [[" " + text for text in side] for side in sides]
+    scored = [
+        tuple(dict.fromkeys(_continuation(model, clean, prompt, t, chat) for t in side)) for side in sides
+    ]
+    if not prompt or not all(ids for side in scored for ids in side):
+        raise InputError(f"A prompt or answer in row {label} has no tokens: give it some text.")
+    return Example(label, clean, prompt, _encode(model, corrupt, corrupt_chat) if corrupt else (), *scored)
+
+
+def prompt_ids(model: Model, text: str) -> Ids:
+    return _encode(model, *_render(model, text))
+
+
+def _render(model: Model, text: str) -> tuple[str, bool]:
+    """A prompt as the tokenizer gets it, and whether a chat template has written its special tokens."""
+    messages = as_messages(text) or ([{"role": "user", "content": text}] if model.chat and text else None)
+    if not messages:
+        return text, False
+    if not model.tokenizer.chat_template:
+        raise InputError(f"{model.name} has no chat template for these messages: give plain text instead.")
+    prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
+    template = _TODAY.sub(
+        lambda call: repr(_CHAT_DATE.strftime(call[2])), model.tokenizer.get_chat_template()
+    )
+    options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
+    return model.tokenizer.apply_chat_template(messages, **options) + prefill, True
+
+
+def _encode(model: Model, text: str, chat: bool = False) -> Ids:
+    """The tokenizer's own ids for rendered text, with a leading BOS added or removed if the model says so."""
+    bos = model.tokenizer.bos_token
+    written = chat or bool(bos and text.startswith(bos))  # the text brings its own special tokens
+    ids = tuple(model.tokenizer.encode(text, add_special_tokens=not written, verbose=False))
+    if model.bos is None:
+        return ids
+    start = (model.tokenizer.bos_token_id,)
+    return start * model.bos + (ids[1:] if ids[:1] == start else ids)
+
+
+def _needs_space(prompt: str, answer: str) -> bool:
+    """Whether a person who typed `answer` without a space meant one before it."""
+    last, first = prompt[-1], answer[0]
+    if last.isspace() or not first.isalnum() or (last.isdigit() and first.isdigit()):
+        return False
+    if any(unicodedata.name(character, "").startswith(_UNSPACED) for character in (last, first)):
+        return False
+    if first.isdigit() and re.search(r"\d[.,:]$", prompt):
+        return False
+    ends_word = unicodedata.category(last)[0] in "LMN" or last in ".,:;!?)]%"
+    return ends_word or re.search(r"\s(=+|[-=]>|[-+*/<>|→])$|\S[\"”]$", prompt[-4:]) is not None
+
+
+def _continuation(model: Model, text: str, prompt: Ids, answer: str, chat: bool) -> Ids:
+    """The answer's tokens after this prompt or, where the two would merge, after a line break."""
+    for before, ids in ((text, prompt), ("\n", _encode(model, "\n", chat))):
+        joined = _encode(model, before + answer, chat)
+        if joined[: len(ids)] == ids:
+            return joined[len(ids) :]
+    return tuple(model.tokenizer.encode(answer, add_special_tokens=False))
+
+
+def preflight(model: Model, pairs: Prompts) -> pd.DataFrame:
+    """What will be scored in each pair: its lengths, whether they align, where it differs, and its answers.
+
+    Tokens are separated by `|`. Position-wise methods and edges need `aligned` pairs.
+    """
+    table = read_pairs(pairs)
+
+    def shown(*alternatives: Iterable[int]) -> str:
+        return listing((repr("|".join(model.tokenizer.decode([i]) for i in ids)) for ids in alternatives), 3)
+
+    rows = []
+    for e in tokenize(
+        model, table, ("answer", "distractor")[: ("answer" in table) * (1 + ("distractor" in table))]
+    ):
+        aligned = len(e.clean) == len(e.corrupt)
+        differing = zip(*((a, b) for a, b in zip(e.clean, e.corrupt, strict=False) if a != b), strict=True)
+        change = " → ".join(map(shown, differing if aligned else (e.clean, e.corrupt)))
+        rows.append(
+            (
+                len(e.clean),
+                len(e.corrupt),
+                aligned,
+                change,
+                shown(e.clean[-3:]),
+                shown(*e.answers),
+                shown(*e.distractors),
+            )
+        )
+    columns = ["clean_tokens", "corrupt_tokens", "aligned", "change", "ends", "answer", "distractor"]
+    return pd.DataFrame(rows, table.index, columns).assign(group=table.get("group", "all"))
+
+
+def token_ids(model: Model, words: Iterable[str]) -> list[int]:
+    """Every id whose text is one of `words`, with or without a leading space. Fragments never count."""
+    wanted = {words} if isinstance(words, str) else set(words)
+    texts = model.tokenizer.backend_tokenizer.decode_batch([[i] for i in range(len(model.tokenizer))])
+    return [i for i, text in enumerate(texts) if text.removeprefix(" ") in wanted]

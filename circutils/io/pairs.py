@@ -1,0 +1,128 @@
+"""Prompt pairs: a DataFrame with `clean`, `corrupt`, `answer`, `distractor` and `group`."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array, csgraph
+
+from circutils.errors import InputError
+from circutils.io.tables import Table, read_table
+
+type Prompts = Table | Sequence[str] | pd.Series
+_ALIASES = {"corrupted": "corrupt", "answers": "answer", "distractors": "distractor"}
+
+
+def read_pairs(source: Table, *, literal: bool = False) -> pd.DataFrame:
+    """Pairs from a CSV, TSV, JSON, JSONL or xlsx file, a DataFrame or a list of dicts.
+
+    `clean` and `corrupt` are required. An `answer` or `distractor` is text, or a list of alternatives
+    (`["a", "b"]` in a cell). Other columns are kept. With `literal`, answers are scored exactly as
+    typed; otherwise `Paris` after a word means ` Paris`.
+    """
+    pairs = _read(source, ["clean", "corrupt"])
+    return pairs.assign(literal=True) if literal else pairs
+
+
+def read_prompts(source: Any) -> pd.DataFrame:
+    """Like `read_pairs`, for methods that need no corrupt prompt. A list of texts will do."""
+    return _read(source, ["clean"])
+
+
+def _read(source: Table, required: list[str]) -> pd.DataFrame:
+    readers = {
+        "clean": _prompt,
+        "corrupt": _prompt,
+        "group": as_text,
+        "answer": _answer,
+        "distractor": _answer,
+    }
+    table = read_table(source, required, _ALIASES, optional=list(readers))
+    for name in table.columns.intersection(list(readers)):
+        cells = [None if cell is None else readers[name](cell) for cell in table[name]]
+        table[name] = pd.Series(cells, index=table.index, dtype=object)
+    return table
+
+
+def _prompt(cell: Any) -> str:
+    """Chat messages are kept as their JSON, which is also how a cell of a file gives them."""
+    if isinstance(cell, list | tuple | np.ndarray) and as_messages(
+        text := json.dumps(list(cell), ensure_ascii=False, default=str)
+    ):
+        return text
+    return as_text(cell)
+
+
+def as_messages(prompt: str) -> list[dict[str, str]] | None:
+    """The chat messages that a prompt spells out, if it does."""
+    messages = _spelled(prompt) if re.match(r"\s*\[\s*\{", prompt) else None
+    if isinstance(messages, list) and all(
+        isinstance(m, dict) and isinstance(m.get("content"), str) and "role" in m for m in messages
+    ):
+        return messages
+    return None
+
+
+def _spelled(text: str, **options: Any) -> Any:
+    """The value that a cell spells in JSON, or in Python as pandas saves a list. Otherwise the text itself."""
+    with suppress(json.JSONDecodeError):
+        return json.loads(text, **options)
+    with suppress(SyntaxError, ValueError, TypeError):
+        return ast.literal_eval(text)
+    return text
+
+
+def as_text(cell: Any) -> str:
+    if not pd.api.types.is_scalar(cell):
+        raise InputError(f"{cell!r:.60} is not text: give each prompt and answer as a string.")
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
+
+
+def alternatives(cell: Any) -> list[str]:
+    """The texts in a cell that holds one, a list of them, or such a list spelled out."""
+    if isinstance(cell, str) and re.match(r"""\[\s*["']|\('""", cell):
+        cell = (
+            value
+            if isinstance(value := _spelled(cell, parse_int=str, parse_float=str), list | tuple)
+            else cell
+        )
+    items = cell if isinstance(cell, list | tuple | set | frozenset | np.ndarray) else [cell]
+    return [text for text in map(as_text, items) if text]
+
+
+def _answer(cell: Any) -> str | tuple[str, ...] | None:
+    texts = alternatives(cell)
+    return (
+        texts[0]
+        if pd.api.types.is_scalar(cell) and texts == [as_text(cell)]
+        else tuple(sorted(set(texts))) or None
+    )
+
+
+def split_pairs(
+    pairs: Table, *, fraction: float = 0.5, by_group: bool = False, seed: int = 0
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A random split into pairs to select on (`fraction` of them) and pairs to report on.
+
+    Copies of a pair, and a pair and its mirror image, stay on one side. With `by_group`, so does each group.
+    """
+    table = read_pairs(pairs)
+    units, distinct = pd.factorize(pd.Series(map(frozenset, zip(table.clean, table.corrupt, strict=True))))
+    if by_group:
+        if "group" not in table or table.group.isna().any():
+            raise InputError("Splitting by group needs a `group` in every row: add one.")
+        groups = pd.factorize(table.group)[0] + len(distinct)
+        links = coo_array((np.ones(len(table)), (units, groups)), shape=(groups.max() + 1,) * 2)
+        units, distinct = pd.factorize(csgraph.connected_components(links, directed=False)[1][units])
+    count = min(max(round(fraction * len(distinct)), 1), len(distinct) - 1)
+    if not (count and 0 < fraction < 1):
+        raise InputError(
+            f"A {fraction:.0%} split of {len(distinct)} distinct pairs or groups leaves a side empty."
+        )
+    first = np.random.default_rng(seed).permutation(len(distinct))[units] < count
+    return table[first], table[~first]

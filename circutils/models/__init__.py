@@ -1,0 +1,1 @@
+"""Architectures, loading, kernels, precision and the TransformerLens bridge."""

@@ -1,0 +1,1 @@
+"""What methods return, each with its own drawing and storing."""

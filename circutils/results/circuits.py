@@ -1,0 +1,54 @@
+"""A circuit: a set of edges."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from os import PathLike
+
+import numpy as np
+lazy from matplotlib.axes import Axes
+
+from circutils.errors import listing
+from circutils.io.files import short_name, write_whole
+from circutils.results.graph import Graph
+from circutils.results.scores import Scores
+lazy from circutils.results.diagrams import draw_circuit
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Circuit:
+    """A set of edges of a model's graph. Iterating gives their names."""
+
+    mask: np.ndarray
+    graph: Graph
+    model: str
+
+    @property
+    def nodes(self) -> list[str]:
+        """The heads and MLPs that send an edge."""
+        return [self.graph.sources[u] for u in np.flatnonzero(self.mask.any(0)) if u]
+
+    def prune(self) -> Circuit:
+        """Without the edges that lie on no path from `input` to `logits`."""
+        return replace(self, mask=self.graph.prune(self.mask))
+
+    def plot(self, ax: Axes | None = None, *, scores: Scores | None = None, title: str | None = None) -> Axes:
+        """A diagram with the input at the bottom. With `scores`, stronger edges are thicker."""
+        title = title or f"{len(self):,} edges of {short_name(self.model)}"
+        return draw_circuit(self.graph, self.mask, ax, scores, title)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a JSON file that `read_circuit` reads."""
+        stored = {"format": FORMAT, "model": self.model, "graph": asdict(self.graph), "edges": list(self)}
+        write_whole(path, json.dumps(stored, indent=1).encode())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.graph.names(self.mask))
+
+    def __len__(self) -> int:
+        return int(self.mask.sum())
+
+    def __repr__(self) -> str:
+        return f"Circuit of {len(self):,} edges in {self.model}, through {listing(self.nodes, 40) or 'no component'}"
