@@ -11,7 +11,9 @@ import psutil
 import yaml
 from typer.testing import CliRunner
 
+from circutils.running import provenance
 from circutils.running.cli import app
+from circutils.running.jobs import Ending
 
 DEFAULTS = """# Defaults
 model = ""
@@ -91,3 +93,4 @@ def execute_in_process(notebook, executed, log, parameters):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "cells.py").write_text("\n".join(sources), encoding="utf-8")
         runpy.run_path(os.path.join(folder, "cells.py"), {"In": sources, "display": print})
+    return Ending(None, 0.0, provenance.versions(), {})

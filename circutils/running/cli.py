@@ -121,7 +121,7 @@ def fetch(
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put the copy.")]) -> None:
     """Copy the notebooks, grids and starter data to DIR. Files that are already there are left alone."""
     counts = Counter[str]()
-    for source in source_files(BUNDLED / "notebooks") + source_files(BUNDLED / "data"):
+    for source in [*source_files(BUNDLED / "notebooks"), *source_files(BUNDLED / "data")]:
         target = folder.expanduser() / source.relative_to(BUNDLED)
         exists = os.path.lexists(target)
         counts["kept" if exists else "copied"] += 1

@@ -10,7 +10,7 @@ from typing import Any
 
 from circutils.errors import InputError
 from circutils.io.files import BUNDLED, home, source_files
-from circutils.running import provenance, worker
+from circutils.running import provenance, sources, worker
 from circutils.running.jobs import Ending, Job, named_files, named_starters, texts
 
 MAX_BYTES = 100_000_000  # of the files that travel with one run
@@ -30,7 +30,7 @@ class Cluster:
             raise InputError(f"No Dask scheduler answers at {address!r}: {error}") from None
         self._running: dict[Any, Job] = {}
         try:  # workers that join later check for themselves
-            self.client.run(worker.check_package, provenance.package_digest())
+            self.client.run(worker.check_package, sources.package_digest())
         except (InputError, ImportError, AttributeError) as error:
             self.close()
             raise InputError(str(error) if isinstance(error, InputError) else worker.OTHER_PACKAGE) from None
@@ -81,6 +81,7 @@ def pack(job: Job) -> worker.Parcel:
     starters = [path.relative_to(BUNDLED).as_posix() for path in source_files(BUNDLED / "data")]
     files = {name: home() / name for name in starters if (home() / name).is_file()}
     files |= {f"data/{name}": path for name, path in named_starters(job.run).items()}
+    files |= {path.name: path for path in job.run.notebook.path.parent.glob("*.py")}
     for at, (text, path) in enumerate(named_files(job.run).items()):
         inside = not path.anchor and ".." not in path.parts
         renamed[text] = path.as_posix() if inside else f"sent/{at}/{path.name}"
@@ -96,7 +97,7 @@ def pack(job: Job) -> worker.Parcel:
         return renamed.get(value, value) if isinstance(value, str) else value
 
     return worker.Parcel(
-        package=provenance.package_digest(),
+        package=sources.package_digest(),
         notebook=job.run.notebook.path.read_bytes(),
         parameters={name: rename(value) for name, value in job.run.parameters.items()},
         revisions=job.revisions,

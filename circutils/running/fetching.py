@@ -66,10 +66,11 @@ def check_installation(folders: list[str]) -> str:
         cells = [nbformat.v4.new_code_cell("folders = []", metadata={"tags": ["parameters"]})]
         nbformat.write(nbformat.v4.new_notebook(cells=[*cells, nbformat.v4.new_code_cell(_CHECK)]), notebook)
         offline = {"HF_HUB_OFFLINE": "1"}
-        if error := execute(
+        ending = execute(
             notebook, notebook, log, {"folders": folders}, folder=Path(scratch), environment=offline
-        ):
-            raise InputError(error)
+        )
+        if ending.error:
+            raise InputError(ending.error)
         return Path(scratch, "found").read_text(encoding="utf-8")
 
 

@@ -1,7 +1,9 @@
 """Give each of a machine's runs a GPU of its own, whichever process or job the run belongs to."""
 
 import os
+import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,17 +13,25 @@ from filelock import FileLock, Timeout
 from circutils.io.files import cache
 from circutils.running import provenance
 
+_ASK_CUDA = [
+    sys.executable,
+    "-c",
+    "from torch import cuda\nfor i in range(cuda.device_count()): print(f'GPU-{cuda.get_device_properties(i).uuid}')",
+]
 
-def visible_gpus() -> dict[str, str]:
-    """The NVIDIA GPUs that this process may use: what to call each in `CUDA_VISIBLE_DEVICES`, and its UUID."""
-    try:
-        command = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
-        listed = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=60).stdout
-    except OSError, subprocess.SubprocessError:
-        return {}
-    uuids = dict(line.split(", ", 1) for line in listed.splitlines() if ", " in line)
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(uuids.values())).replace(" ", "").split(",")
-    return {name: uuids.get(name, name) for name in allowed if name in uuids or name[:4] in ("GPU-", "MIG-")}
+
+def visible_gpus() -> list[str]:
+    """The UUIDs of the NVIDIA GPUs that this process may use.
+
+    CUDA is asked, since it numbers mixed cards differently from nvidia-smi. That takes a process of its own, so that
+    this one holds no GPU memory.
+    """
+    if not shutil.which("nvidia-smi"):
+        return []
+    named = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
+    if all(name.startswith("MIG-") for name in named):  # CUDA shows a process only one of these
+        return named
+    return subprocess.run(_ASK_CUDA, capture_output=True, encoding="utf-8", check=True).stdout.split()
 
 
 @contextmanager
@@ -34,13 +44,13 @@ def own_gpu(wanted: Callable[[], bool], needed: bool = True) -> Iterator[dict[st
         yield {}
         return
     while wanted():
-        for name, uuid in gpus.items():
+        for uuid in gpus:
             try:
                 held = FileLock(cache() / f"gpu-{provenance.checksum(uuid)[:16]}.lock").acquire(timeout=0)
             except Timeout:
                 continue
             with held:
-                yield {"CUDA_VISIBLE_DEVICES": name}
+                yield {"CUDA_VISIBLE_DEVICES": uuid}
             return
         time.sleep(1)
     yield {"CUDA_VISIBLE_DEVICES": ""}  # for a run that is about to be stopped

@@ -3,7 +3,6 @@
 YAML would turn `007` into 7 and `no` into false, so unquoted values stay text until their parameter's type is known.
 """
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from circutils.errors import InputError
+from circutils.io.text import decode
 
 
 class _Unquoted(str):
@@ -79,13 +79,9 @@ def read_grid(path: Path) -> list[Entry]:
 
 def _text(path: Path) -> str:
     try:
-        content = path.read_bytes()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if wide else "utf-8-sig")
+        text = decode(path.read_bytes(), path.name)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path.name} is not UTF-8 text: save it as plain text in UTF-8.") from None
     # Text pasted from a web page can be indented with no-break spaces.
     return re.sub(r"^[- \xa0]+", lambda indent: indent[0].replace("\xa0", " "), text, flags=re.MULTILINE)
 

@@ -21,13 +21,14 @@ MAX_RUNS = 10_000
 @dataclass(frozen=True)
 class Notebook:
     path: Path
-    sources: tuple[str, ...]
+    sources: tuple[str, ...]  # of its code cells
     parameters_cell: str
 
     @classmethod
     def read(cls, path: Path) -> Notebook:
         try:
             cells = json.loads(path.read_bytes())["cells"]
+            code = tuple("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
             tagged = ["".join(c["source"]) for c in cells if "parameters" in c["metadata"].get("tags", ())]
             parameters.assignments("\n".join(tagged))
         except SyntaxError as error:
@@ -36,7 +37,7 @@ class Notebook:
             ) from None
         except OSError, ValueError, KeyError, TypeError:
             raise InputError(f"{str(path)!r} is not a notebook that can be read: check the path.") from None
-        return cls(path, tuple("".join(cell["source"]) for cell in cells), "\n".join(tagged))
+        return cls(path, code, "\n".join(tagged))
 
     @property
     def name(self) -> str:

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import sys
+import tempfile
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,9 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
+from circutils.running import provenance, sources
+from circutils.running.jobs import Ending
+
 
 def execute(
     notebook: Path,
@@ -19,18 +24,48 @@ def execute(
     log: Path,
     parameters: Mapping[str, Any],
     *,
-    folder: Path | None = None,
     environment: Mapping[str, str] | None = None,
+    **options: Any,
+) -> Ending:
+    """Run it, writing what it prints to `log`. As in JupyterLab, it can import the modules that lie beside it.
+
+    The kernel gets these additions to its `environment`, starts in `folder`, and is killed once it is no longer `wanted`.
+    """
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        listing = Path(scratch, "loaded.json")
+        listing.touch()
+        additions = {
+            sources.LISTING: str(listing),
+            sources.BESIDE: str(notebook.resolve().parent),
+            **(environment or {}),
+        }
+        error = _execute(notebook, executed, log, parameters, additions, **options)
+        code = sources.read_listing(listing, notebook)
+    return Ending(error, time.monotonic() - started, provenance.versions(), code)
+
+
+def _execute(
+    notebook: Path,
+    executed: Path,
+    log: Path,
+    parameters: Mapping[str, Any],
+    environment: Mapping[str, str],
+    folder: Path | None = None,
     wanted: Callable[[], bool] | None = None,
 ) -> str | None:
-    """Run it in `folder`, writing what it prints to `log`. Returns why it failed, or None.
-
-    The kernel gets these additions to its `environment`, and is killed once it is no longer `wanted`.
-    """
+    """Why the notebook failed, or None."""
     # Nobody is watching the kernel's own bars, and what it writes to the log is UTF-8 on any system.
     quiet = {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONIOENCODING": "utf-8"}
-    launch = {"env": {**os.environ, **quiet, **(environment or {})}, "cwd": folder}
-    command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    launch = {"env": {**os.environ, **quiet, **environment}, "cwd": folder}
+    command = [
+        sys.executable,
+        "-m",
+        "ipykernel_launcher",
+        "-f",
+        "{connection_file}",
+        f"--ext={sources.__name__}",
+    ]
     with log.open("a", encoding="utf-8", errors="replace", buffering=1) as file:
 
         class OwnPython(AsyncKernelManager):

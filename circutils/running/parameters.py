@@ -1,12 +1,15 @@
 """Check the parameters given to a notebook against the defaults in its parameters cell.
 
-A parameter has the type of its default. A comment that ends in `one of: a, b` limits its values.
+A parameter has the type of its default. The end of its comment can limit its values: `one of: a, b`,
+`a file, or one of: a, b`, `an existing file` or `at least 1`.
 """
 
 import ast
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -16,6 +19,7 @@ from circutils.errors import InputError, unknown
 from circutils.io.files import short_name
 
 FIRST_LINE = "# Defaults"  # how a running notebook recognises its parameters cell
+_DEVICE = r"(auto|cpu|cuda|mps|xpu|npu|hpu|xla|mtia)?(:\d+)?"
 _NUMBERS_AS_TEXT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
@@ -39,15 +43,42 @@ def resolve(cell: str, given: Mapping[str, Any]) -> dict[str, Any]:
         if name not in values:
             raise unknown("parameter", name, values)
         values[name] = _convert(name, value, values[name])
-        if options := re.search(rf"^{name}\b.*#.*one of: (.*)$", cell, re.MULTILINE):
-            values[name] = _choose(name, values[name], options[1].strip().split(", "))
+        values[name] = _checked(name, values[name], _comment(cell, name))
     return values
 
 
-def _choose(name: str, value: Any, choices: list[str]) -> Any:
-    """The choice that `value` stands for, whatever its case and punctuation; for a list, those of its items."""
+def _comment(cell: str, name: str) -> str:
+    found = re.search(rf"^{name}\b(?: = \(\n)?.*?#(.*)$", cell, re.MULTILINE)
+    return found[1].strip() if found else ""
+
+
+def _checked(name: str, value: Any, comment: str) -> Any:
+    """The value as the notebook should get it, unless its comment rules it out."""
     if isinstance(value, list):
-        return [_choose(name, item, choices) for item in value]
+        return [_checked(name, item, comment) for item in value]
+    if name == "device" and isinstance(value, str) and not re.fullmatch(_DEVICE, value):
+        raise unknown("device", value, ("auto", "cpu", "cuda", "cuda:1", "mps"))
+    if (
+        (least := re.search(r"at least (\d+)$", comment))
+        and isinstance(value, int | float)
+        and value < int(least[1])
+    ):
+        raise InputError(f"The parameter {name} cannot be {value}: give {least[1]} or more.")
+    if "a file, or one of: " in comment or comment.endswith("an existing file"):
+        path = Path(os.path.expanduser(str(value)))
+        if os.path.isfile(path):
+            return value
+        if re.fullmatch(r"\.[a-z]+", path.suffix.lower()):
+            raise InputError(
+                f"There is no file {str(path.absolute())!r}, which {name} names: check the path."
+            )
+    if options := re.search(r"one of: (.*)$", comment):
+        return _choose(name, value, options[1].split(", "))
+    return value
+
+
+def _choose(name: str, value: Any, choices: list[str]) -> Any:
+    """The choice that `value` stands for, whatever its case and punctuation."""
     if str(value) in choices:
         return value
     alike = [choice for choice in choices if slug(choice) == slug(value) != ""]

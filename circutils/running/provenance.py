@@ -5,13 +5,12 @@ import json
 import platform
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from circutils import __version__
-from circutils.io.files import PACKAGE, write_whole
+from circutils.io.files import write_whole
 from circutils.io.formats import check_format
 from circutils.running.parameters import slug
 
@@ -30,13 +29,6 @@ def models_in(parameters: Mapping[str, Any]) -> dict[str, str]:
 
 def checksum(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
-@cache
-def package_digest() -> str:
-    """The same for the same source, wherever it is installed and whatever its line endings."""
-    sources = [p for p in PACKAGE.rglob("*.py") if "bundled" not in p.relative_to(PACKAGE).parts]
-    return checksum({p.relative_to(PACKAGE).as_posix(): p.read_text(encoding="utf-8") for p in sources})
 
 
 def versions() -> dict[str, str]:

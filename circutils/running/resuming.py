@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from circutils.io.files import cache, replacing
+from circutils.io.files import PACKAGE, cache, replacing
 from circutils.io.tables import read_csv, write_csv
-from circutils.running import provenance
+from circutils.running import provenance, sources
 lazy from circutils.methods.tuning.updates import load_update
 
 
@@ -28,7 +28,12 @@ class Steps:
             given = [
                 x.to_json() if isinstance(x, pd.DataFrame | pd.Series) else x for x in (*inputs, *arguments)
             ]
-            key = provenance.checksum([provenance.package_digest(), cells, function.__name__, given])
+            helpers = [
+                sources.code_digest(path.read_bytes())
+                for path in sources.loaded()
+                if not path.is_relative_to(PACKAGE)
+            ]
+            key = provenance.checksum([sources.package_digest(), helpers, cells, function.__name__, given])
             if not (found := list(self.folder.glob(f"{key}.*"))):
                 found = [self._store(key, function(*arguments))]
             if found[0].suffix == ".csv":

@@ -1,8 +1,6 @@
 """Run what is not current, and publish each result whole or not at all."""
 
 import os
-import shutil
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +10,7 @@ from filelock import FileLock
 
 from circutils.errors import InputError
 from circutils.models import checkpoints
-from circutils.running import parameters, provenance
+from circutils.running import parameters, provenance, publishing, sources
 from circutils.running.grids import Notebook, Run
 from circutils.running.jobs import Ending, Job
 lazy from circutils.running.cluster import Cluster
@@ -103,15 +101,17 @@ class Runner:
     def _is_current(self, job: Job) -> bool:
         results = self.figures / str(job.run)
         record = provenance.read_record(results) or {}
-        same = not self.force and record.get("fingerprint") == job.fingerprint
-        return same and all((results / name).is_file() for name in record["files"])
+        if self.force or record.get("fingerprint") != job.fingerprint:
+            return False
+        same_code = record["code"] == sources.digests_now(record["code"], job.run.notebook.path)
+        return same_code and all((results / name).is_file() for name in record["files"])
 
     def _finish(self, job: Job, execution: Execution) -> Outcome:
         results, logs = self.figures / str(job.run), self.logs / str(job.run)
         try:
             logs.mkdir(parents=True, exist_ok=True)
             with FileLock(logs / ".lock"):  # a second runner waits here, then finds the run done
-                _recover(results)
+                publishing.recover(results)
                 return (
                     Outcome(job.run, "current")
                     if self._is_current(job)
@@ -122,58 +122,34 @@ class Runner:
 
 
 def _execute_here(run: Run, results: Path, executed: Path, log: Path) -> Ending:
-    given, started = (
-        run.parameters | ({"out": str(results)} if "out" in run.parameters else {}),
-        time.monotonic(),
-    )
-    error = execute(run.notebook.path, executed, log, given)
-    return Ending(error, time.monotonic() - started, provenance.versions())
+    out = {"out": str(results)} if "out" in run.parameters else {}
+    return execute(run.notebook.path, executed, log, run.parameters | out)
 
 
 def _publish(job: Job, execution: Execution, results: Path, logs: Path) -> Outcome:
-    run, staging = job.run, _beside(results, "new")
-    executed, log = logs / "unfinished.ipynb", logs / "unfinished.log"
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
+    run, executed, log = job.run, logs / "unfinished.ipynb", logs / "unfinished.log"
     log.unlink(missing_ok=True)
-    try:
-        error, seconds, versions = execution(staging, executed, log)
-        if error:
-            return Outcome(run, "failed", f"{error} (log: {log})")
+    with publishing.staging(results) as staged:
+        ending = execution(staged, executed, log)
+        if ending.error:
+            return Outcome(run, "failed", f"{ending.error} (log: {log})")
         provenance.write_record(
-            staging,
+            staged,
             run.notebook.name,
             run.parameters,
             job.revisions,
-            seconds,
-            versions=versions,
-            figures=(provenance.read_record(staging) or {}).get("figures", {}),
-            files=sorted(
-                path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()
-            ),
+            ending.seconds,
+            versions=ending.versions,
+            figures=(provenance.read_record(staged) or {}).get("figures", {}),
+            files=publishing.files_in(staged),
+            inputs=job.inputs,
+            code=ending.code,
             fingerprint=job.fingerprint,
         )
-        if results.exists():
-            results.rename(_beside(results, "old"))
-        staging.rename(results)
-    finally:
-        _recover(results)
-        shutil.rmtree(staging, ignore_errors=True)
+        publishing.swap(staged, results, spare=logs / "unpublished")
     executed.replace(logs / run.notebook.path.name)
     log.replace(logs / "run.log")
-    return Outcome(run, "done", f"{seconds:.0f} s")
-
-
-def _recover(results: Path) -> None:
-    """Finish a swap of old results for new, or undo one that was cut off half-way."""
-    old = _beside(results, "old")
-    if old.exists() and not results.exists():
-        old.rename(results)
-    shutil.rmtree(old, ignore_errors=True)
-
-
-def _beside(results: Path, suffix: str) -> Path:
-    return results.with_name(f".{results.name}.{suffix}")
+    return Outcome(run, "done", f"{ending.seconds:.0f} s")
 
 
 def _from_here(folder: Path) -> str:

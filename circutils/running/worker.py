@@ -2,7 +2,6 @@
 
 import platform
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ lazy from distributed import Reschedule, get_worker
 
 from circutils.errors import InputError
 from circutils.models import checkpoints
-from circutils.running import provenance
+from circutils.running import sources
 from circutils.running.gpus import own_gpu
 from circutils.running.jobs import Ending
 lazy from circutils.running.kernel import execute
@@ -27,7 +26,9 @@ class Parcel:
     notebook: bytes
     parameters: dict[str, Any]
     revisions: dict[str, str]
-    files: dict[str, bytes]  # starter data under data/, and the kernel's working folder under work/
+    files: dict[
+        str, bytes
+    ]  # the modules beside the notebook, starter data under data/, and the kernel's working folder under work/
 
 
 @dataclass
@@ -39,8 +40,7 @@ class Reply:
 
 
 def check_package(expected: str) -> None:
-    provenance.package_digest.cache_clear()  # a kernel imports what is on the disk now
-    if provenance.package_digest() != expected:
+    if sources.package_digest() != expected:
         raise InputError(f"{platform.node()}: {OTHER_PACKAGE}")
 
 
@@ -79,15 +79,19 @@ def run(parcel: Parcel) -> Reply:
         given = parcel.parameters | ({"out": str(results)} if "out" in parcel.parameters else {})
         with own_gpu(wanted, needed=given.get("device") != "cpu") as environment:
             write_files(root, {log.name: f"On {platform.node()}, with {environment or 'no GPU'}\n".encode()})
-            started = time.monotonic()
-            error = execute(
+            ending = execute(
                 notebook, executed, log, given, folder=root / "work", environment=environment, wanted=wanted
             )
         if not wanted():
             raise Reschedule  # the run was stopped, and has not failed
-        written = [] if error else [path for path in results.rglob("*") if path.is_file()]
+        written = [] if ending.error else [path for path in results.rglob("*") if path.is_file()]
+        sent = {
+            name: digest
+            for name, digest in ending.code.items()
+            if sources.is_ours(name) or name in parcel.files
+        }
         return Reply(
-            Ending(error, time.monotonic() - started, provenance.versions()),
+            ending._replace(code=sent),
             {path.relative_to(results).as_posix(): path.read_bytes() for path in written},
             executed.read_bytes(),
             log.read_bytes(),

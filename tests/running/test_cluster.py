@@ -17,6 +17,13 @@ import circutils as cu
 from circutils.running import cluster, gpus, grids, worker
 from circutils.running.jobs import Job
 
+TORCH = """import os, types
+names = {"0": "b", "1": "a", "GPU-b": "b", "GPU-a": "a"}
+cards = [names[n] for n in os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",") if n in names]
+cuda = types.SimpleNamespace(
+    device_count=lambda: len(cards), get_device_properties=lambda i: types.SimpleNamespace(uuid=cards[i])
+)
+"""
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="a shell script stands in for nvidia-smi")
 
 DEFAULTS = '# Defaults\nmodel = ""\nseed = 0\ndata = ["pairs.csv"]\nout = ""'
@@ -48,6 +55,9 @@ def workspace(tmp_path, monkeypatch):
         (tmp_path / "user" / name).write_text(name)
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-a'\necho '1, GPU-b'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
+    # A torch on which CUDA numbers the two cards the other way round. The notebook here never imports it.
+    (tmp_path / "torch.py").write_text(TORCH)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("CONTROL", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -80,7 +90,7 @@ def started(count):
 
 
 def job():
-    return Job(grids.expand(Path("grid.yaml"), [], {})[0], {}, "")
+    return Job(grids.expand(Path("grid.yaml"), [], {})[0], {}, {}, "")
 
 
 def test_a_cluster_gives_the_local_results_and_survives_its_faults(address, tmp_path, monkeypatch):
@@ -118,7 +128,7 @@ def test_a_cluster_gives_the_local_results_and_survives_its_faults(address, tmp_
     (tmp_path / "wait").unlink()
 
     with monkeypatch.context() as patched:
-        patched.setattr("circutils.running.provenance.package_digest", lambda: "other")
+        patched.setattr("circutils.running.sources.package_digest", lambda: "other")
         refused = run("--scheduler", address)
     assert refused.exit_code == 2 and "another circutils" in refused.output
 
@@ -155,7 +165,9 @@ def test_a_bad_address_or_no_dask_is_explained(monkeypatch):
     assert "needs Dask" in run("--scheduler", "tcp://127.0.0.1:1").output
 
 
-@pytest.mark.parametrize(("allowed", "given"), [("1", ["1"]), ("1,0", ["1", "0"]), ("", []), ("-1", [])])
+@pytest.mark.parametrize(
+    ("allowed", "given"), [("1", ["GPU-a"]), ("0,1", ["GPU-b", "GPU-a"]), ("", []), ("-1", [])]
+)
 def test_a_run_takes_a_free_gpu_of_those_allowed(allowed, given, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", allowed)
     assert list(gpus.visible_gpus()) == given
@@ -164,7 +176,7 @@ def test_a_run_takes_a_free_gpu_of_those_allowed(allowed, given, monkeypatch):
 
 
 def test_a_run_waits_while_every_gpu_is_taken(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with gpus.own_gpu(lambda: True):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-b")  # the same one, by its other name
         with gpus.own_gpu([False, True].pop) as environment:  # it is cancelled after one try

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -26,7 +27,8 @@ from toy import (
 from typer.testing import CliRunner
 
 import circutils as cu
-from circutils.running import grids, parameters, runner
+from circutils.io.files import PACKAGE
+from circutils.running import grids, parameters, publishing, runner, sources
 from circutils.running.cli import app
 
 
@@ -114,7 +116,7 @@ def test_a_grid_means_the_same_however_it_is_saved(saved):
     ("saved", "cause"),
     [
         (GRID.replace("    ", "\t").encode(), "not tabs"),
-        (GRID.replace("数", "").encode("cp1252"), "save it as plain text in UTF-8"),
+        (GRID.encode() + b"\xe9", "save it as UTF-8"),
         (f"{GRID}      data: [b]".encode(), "line 6 is not valid YAML: data is given twice"),
         (f"My grid\n{GRID}".encode(), "line 2"),
         (b"- notebook: study.ipynb", "has a list `runs`"),
@@ -165,7 +167,7 @@ def test_a_dead_kernel_stops_only_its_own_run():
     assert run_without_a_kernel().exit_code == 0 and [seed for seed, *_ in started()] == ["1"]
 
 
-def test_a_run_is_redone_when_and_only_when_an_input_changes(monkeypatch, no_kernel):
+def test_a_run_is_redone_when_and_only_when_an_input_changes(no_kernel):
     for file in (
         "model/config.json",
         "model/model.safetensors",
@@ -199,9 +201,6 @@ def test_a_run_is_redone_when_and_only_when_an_input_changes(monkeypatch, no_ker
         path.write_text("1")
         assert is_current()
     assert not is_current("--set", "seed=1") and not is_current("--force")
-    with monkeypatch.context() as patched:
-        patched.setattr("circutils.running.provenance.package_digest", lambda: "other")
-        assert not is_current()
     write_notebook("study.ipynb", body=body + "\nx = 1")
     assert not is_current()
     write_notebook("study.ipynb", body=body)
@@ -225,7 +224,7 @@ def test_a_failure_keeps_earlier_results():
     assert {"study.ipynb", "run.log", "unfinished.ipynb", "unfinished.log"} <= set(os.listdir(folder))
     # A swap that was cut off between its two renames.
     published = next(iter(good)).parent
-    published.rename(runner._beside(published, "old"))
+    published.rename(publishing._beside(published, "old"))
     assert "1 current" in run().output and results() == good
 
 
@@ -369,3 +368,97 @@ def test_init_never_overwrites_and_its_copy_is_the_one_that_runs(monkeypatch):
     write_notebook("runs/quick/audit/abc/audit.ipynb")  # as a run from this folder leaves it
     assert cu.datasets.starter("syntax/tasks.csv").read_text() == "edited"
     assert grids.expand(grids.find_grid("quick"), [], {})[0].notebook.path == Path.cwd() / "audit.ipynb"
+
+
+def test_a_run_depends_on_the_code_that_it_loaded(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "circutils")  # which `-m` and the kernel then find first
+    Path("data").mkdir()
+    Path("helper.py").write_text("FACTOR = 2")
+    write_notebook("study.ipynb", body="import helper\nfrom circutils.sites import parse")
+
+    def status(*arguments):
+        command = [sys.executable, "-m", "circutils", "run", "grid.yaml", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    assert "1 done" in status()
+    record = json.loads(next(Path("figures").rglob("run.json")).read_text())
+    assert {"helper.py", "circutils:sites.py"} <= set(record["code"])
+    for name, addition, stays in [
+        ("circutils/running/cli.py", "# a comment\nUNUSED = 1", True),
+        ("circutils/sites.py", "# a comment", True),
+        ("circutils/sites.py", "UNUSED = 1", False),
+        ("helper.py", "FACTOR = 3", False),
+    ]:
+        before = Path(name).read_text(encoding="utf-8")
+        Path(name).write_text(f"{before}\n{addition}\n", encoding="utf-8")
+        assert ("1 current" in status("--dry-run")) == stays, name
+        Path(name).write_text(before, encoding="utf-8")
+
+
+def test_code_is_the_same_whatever_its_comments_and_docstrings():
+    plain = sources.code_digest("def f(x):\n    return x + 1")
+    assert sources.code_digest('"""Doc."""\r\ndef f( x ):  # why\r\n  """What."""\r\n  return (x+1)') == plain
+    assert sources.code_digest("def f(x):\n    return x + 2") != plain
+
+
+def test_a_run_depends_on_every_file_of_a_folder_that_it_names(no_kernel):
+    Path("corpus/part").mkdir(parents=True)
+    Path("corpus/part/a.txt").write_text("1")
+    write_grid(parameters={"data": "corpus"})
+    run()
+    assert list(json.loads(next(Path("figures").rglob("run.json")).read_text())["inputs"]) == [
+        "corpus/part/a.txt"
+    ]
+    assert "1 current" in run().output
+    for name in ("corpus/part/a.txt", "corpus/new.txt"):
+        Path(name).write_text("2")
+        assert "1 done" in run().output
+
+
+def test_a_rerun_replaces_only_what_the_run_wrote(no_kernel):
+    write_notebook("study.ipynb", body=BODY + "pathlib.Path(out, 'old.csv').touch()")
+    run()
+    (folder,) = Path("figures/grid/study").iterdir()
+    mine = {"my_notes.md": "notes", "drafts/.plan": "plan", "new.csv": "mine"}
+    (folder / "drafts").mkdir()
+    for name, text in mine.items():
+        (folder / name).write_text(text)
+    write_notebook("study.ipynb", body=BODY + "pathlib.Path(out, 'new.csv').write_text('theirs')")
+    assert "1 done" in run().output and "1 done" in run("--force").output
+    found = {name: (folder / name).read_text() for name in publishing.files_in(folder)}
+    assert found.items() >= (mine | {"new.csv": "theirs", "new (kept).csv": "mine"}).items()
+    assert "old.csv" not in found and len(found) == 6
+
+
+def test_new_results_are_kept_where_the_old_cannot_be_moved(no_kernel, monkeypatch):
+    run()
+    good, rename = results(), Path.rename
+
+    def locked(path, target):
+        if target.name.endswith(".old"):
+            raise PermissionError(errno.EACCES, "The file is being used by another process")
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", locked)
+    result = run("--force")
+    (kept,) = Path("runs").rglob("value.txt")
+    assert result.exit_code == 1 and str(kept.parent) in result.output and results() == good
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("pairs=nope.csv", "There is no file"),
+        ("pairs=iio", "did you mean 'ioi'"),
+        ("circuit=nope.json", "There is no file"),
+        ("facts=nope.xlsx", "There is no file"),
+        ("size=-5", "give 1 or more"),
+        ("budgets=[4, 0]", "give 1 or more"),
+        ("n_pairs=0", "give 1 or more"),
+        ("device=gpu", "Unknown device"),
+        ("precision=half", "Unknown precision"),
+    ],
+)
+def test_a_dry_run_refuses_what_could_not_run(setting, message):
+    result = CliRunner().invoke(app, ["run", "--dry-run", "--set", setting])
+    assert result.exit_code == 2 and message in result.output
