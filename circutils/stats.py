@@ -30,46 +30,85 @@ def bootstrap(
     resamples: int = 2000,
     seed: int = 0,
 ) -> Estimate:
-    """A statistic with its percentile interval. Several samples are paired: rows are resampled together."""
-    arrays = [np.asarray(sample, dtype=float) for sample in samples]
-    complete = ~np.isnan(np.stack(arrays)).any(0)
-    arrays = [array[complete] for array in arrays]
-    if complete.sum() < 2:
-        return Estimate(float(statistic(*arrays)) if complete.any() else math.nan, math.nan, math.nan)
-    low, high = stats.bootstrap(
-        arrays,
-        statistic,
-        paired=True,
-        method="percentile",
-        confidence_level=confidence,
-        n_resamples=resamples,
-        batch=max(1, 4_000_000 // len(arrays[0])),
-        rng=seed,
-    ).confidence_interval
-    return Estimate(float(statistic(*arrays)), float(low), float(high))
+    """A statistic with its bootstrap interval. Several samples are paired: rows are resampled together.
+
+    A percentile interval is too narrow on few rows, so each arm is stretched as Student's t stretches a normal one.
+    """
+    arrays = _complete(*samples)
+    n = len(arrays[0])
+    value = float(statistic(*arrays)) if n else math.nan
+    if n < 2:
+        return Estimate(value, math.nan, math.nan)
+    # A resample on which the statistic is undefined leaves NaN bounds, which say so.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        low, high = stats.bootstrap(
+            arrays,
+            statistic,
+            paired=True,
+            method="percentile",
+            confidence_level=confidence,
+            n_resamples=resamples,
+            batch=max(1, 4_000_000 // n),
+            rng=seed,
+        ).confidence_interval
+    if not math.isfinite(high - low):
+        return Estimate(value, math.nan, math.nan)
+    below, above = (_stretch(n, confidence) * max(arm, 0) for arm in (value - low, high - value))
+    return Estimate(value, float(value - below), float(value + above))
+
+
+def _stretch(n: int, confidence: float) -> float:
+    """The ratio of a t interval's width to that of the bootstrap's for the mean of `n` normal values."""
+    level = (1 + confidence) / 2
+    return math.sqrt(n / (n - 1)) * stats.t.ppf(level, n - 1) / stats.norm.ppf(level)
+
+
+def _complete(*samples: ArrayLike) -> list[np.ndarray]:
+    """Paired samples as numbers, without the rows in which any is missing."""
+    arrays = [np.asarray(sample) for sample in samples]
+    present = ~np.any([pd.isna(array) for array in arrays], axis=0)
+    return [array[present].astype(float) for array in arrays]
+
+
+def _outcomes(*samples: ArrayLike) -> list[np.ndarray]:
+    """Paired samples of yes or no, without the rows in which any is missing."""
+    arrays = _complete(*samples)
+    if not np.isin(arrays, (0, 1)).all():
+        raise InputError(
+            "These values are not all true or false: compare them with a bound first, as in x > 0."
+        )
+    return [array.astype(bool) for array in arrays]
 
 
 def crossed_bootstrap(
     table: ArrayLike, groups: ArrayLike | None = None, *, resamples: int = 2000, seed: int = 0
 ) -> Estimate:
-    """The mean of a table of seeds by items, or of one row, with a 95% interval from resampling both.
+    """The mean of a table of seeds by items, or of one row, with a 95% interval that allows for both.
 
-    Items with the same label in `groups`, such as a document, are resampled together. A table of zeros has no interval:
-    that nothing changed on these items does not show that nothing would on others.
+    Items are resampled; those with the same label in `groups`, such as a document, together. Seeds are too few for
+    that, and add the margin of a t interval in quadrature (Banerjee 1961). A table of zeros has no interval: that
+    nothing changed on these items does not show that nothing would on others.
     """
-    values, rng = np.atleast_2d(np.asarray(table, dtype=float)), np.random.default_rng(seed)
+    values = np.atleast_2d(np.asarray(table, dtype=float))
+    present = ~np.isnan(values).any(0)
+    labels = np.arange(values.shape[1]) if groups is None else np.asarray(groups)
+    values, codes = values[:, present], pd.factorize(labels[present], use_na_sentinel=False)[0]
     if not values.any():
         return Estimate(0.0 if values.size else math.nan, math.nan, math.nan)
-    codes = np.arange(values.shape[1]) if groups is None else pd.factorize(np.asarray(groups))[0]
-    sums = np.array([np.bincount(codes, row) for row in values])
-    rows, columns = (rng.multinomial(n, np.full(n, 1 / n), resamples) / n for n in sums.shape)
-    low, high = np.quantile((rows @ sums * columns).sum(1) / (columns @ np.bincount(codes)), [0.025, 0.975])
-    return Estimate(float(values.mean()), float(low), float(high))
+    totals, sizes = np.bincount(codes, values.mean(0)), np.bincount(codes)
+    value, low, high = bootstrap(totals, sizes, statistic=ratio, resamples=resamples, seed=seed)
+    margin = 0.0 if len(values) == 1 else stats.t.ppf(0.975, len(values) - 1) * stats.sem(values.mean(1))
+    return Estimate(value, value - math.hypot(value - low, margin), value + math.hypot(high - value, margin))
+
+
+def ratio(a: np.ndarray, b: np.ndarray, axis: int = -1) -> np.ndarray:
+    """The ratio of two means, as a statistic for `bootstrap`."""
+    return a.mean(axis) / b.mean(axis)
 
 
 def proportion(successes: ArrayLike, confidence: float = 0.95) -> Estimate:
     """The share of true values with its Wilson interval, which has width even when all values agree."""
-    values = np.asarray(successes, dtype=bool)
+    (values,) = _outcomes(successes)
     if not values.size:
         return Estimate(math.nan, math.nan, math.nan)
     low, high = stats.binomtest(int(values.sum()), values.size).proportion_ci(confidence, "wilson")
@@ -78,7 +117,8 @@ def proportion(successes: ArrayLike, confidence: float = 0.95) -> Estimate:
 
 def paired_change(before: ArrayLike, after: ArrayLike, confidence: float = 0.95) -> Estimate:
     """The change in the share of true values, with Agresti and Min's interval, which has width even if none changes."""
-    steps = np.asarray(after, dtype=bool).astype(float) - np.asarray(before, dtype=bool)
+    first, second = _outcomes(before, after)
+    steps = second.astype(float) - first
     if not steps.size:
         return Estimate(math.nan, math.nan, math.nan)
     n, net = steps.size + 2, steps.sum()
@@ -99,8 +139,13 @@ def pearson(a: ArrayLike, b: ArrayLike, axis: int = -1) -> Any:
 
 
 def correlation(a: ArrayLike, b: ArrayLike) -> Estimate:
-    """`pearson` with a bootstrap interval."""
-    return bootstrap(a, b, statistic=pearson)
+    """`pearson` with a bootstrap interval on Fisher's scale. Fewer than six pairs have none."""
+
+    def fisher(x: np.ndarray, y: np.ndarray, axis: int = -1) -> np.ndarray:
+        return np.arctanh(np.clip(pearson(x, y, axis), -1 + 1e-12, 1 - 1e-12))
+
+    value, low, high = np.tanh(bootstrap(a, b, statistic=fisher)).tolist()
+    return Estimate(value, low, high) if len(_complete(a, b)[0]) >= 6 else Estimate(value, math.nan, math.nan)
 
 
 def jackknife(statistic: Callable[[list[int]], float], parts: int, confidence: float = 0.95) -> Estimate:
@@ -175,7 +220,7 @@ def empirical_p(observed: float, controls: ArrayLike) -> float:
 
 def welch_p(a: ArrayLike, b: ArrayLike) -> float:
     """The two-sided p-value of Welch's t-test; NaN where neither sample varies."""
-    a, b = np.asarray(a, dtype=float), np.asarray(b, dtype=float)
+    (a,), (b,) = _complete(a), _complete(b)
     if min(a.size, b.size) < 2 or np.ptp(a) == np.ptp(b) == 0:
         return math.nan
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # one constant sample is fine
@@ -185,17 +230,14 @@ def welch_p(a: ArrayLike, b: ArrayLike) -> float:
 def sign_flip_p(differences: ArrayLike, *, seed: int = 0) -> float:
     """One-sided: is the mean of independent paired differences above 0? Exact up to 13 of them."""
     options = {"permutation_type": "samples", "alternative": "greater", "rng": seed}
-    return float(stats.permutation_test([np.asarray(differences, dtype=float)], np.mean, **options).pvalue)
+    return float(stats.permutation_test(_complete(differences), np.mean, **options).pvalue)
 
 
 def mcnemar_p(a: ArrayLike, b: ArrayLike) -> float:
     """Exact and two-sided: do paired yes/no outcomes differ in their share of yeses?"""
-    a, b = np.asarray(a, dtype=bool), np.asarray(b, dtype=bool)
-    return (
-        float(stats.binomtest(int((a & ~b).sum()), changed).pvalue)
-        if (changed := int((a != b).sum()))
-        else 1.0
-    )
+    first, second = _outcomes(a, b)
+    changed = int((first != second).sum())
+    return float(stats.binomtest(int((first & ~second).sum()), changed).pvalue) if changed else 1.0
 
 
 def benjamini_hochberg(p_values: ArrayLike) -> np.ndarray:

@@ -71,7 +71,8 @@ def test_correlation_is_pearsons_and_survives_samples_that_do_not_vary():
     a, b = np.random.default_rng(0).normal(size=(2, 50))
     found = stats.correlation(a, a + b)
     assert found.low < found.value == pytest.approx(np.corrcoef(a, a + b)[0, 1]) and found.value < found.high
-    assert stats.correlation([0, 0, 0, 1], [0, 0, 0, 2]) == pytest.approx((1, 0, 1))
+    assert stats.correlation([0] * 5 + [1], [0] * 5 + [2]).value == pytest.approx(1)
+    assert stats.correlation([0] * 5 + [1], [0] * 5 + [2]).low <= 0
 
 
 def test_a_crossed_bootstrap_feels_both_seeds_and_items():
@@ -105,3 +106,50 @@ def test_balanced_rows_take_from_each_value_in_turn():
     rows = pd.DataFrame({"kind": list("aaaaaaabbbc")})
     assert stats.balanced(rows, "kind", 7).kind.value_counts().to_dict() == {"a": 3, "b": 3, "c": 1}
     assert sorted(stats.balanced(rows, "kind", 99, seed=1).index) == list(rows.index)
+
+
+def coverage(draw, truth):
+    return np.mean([low <= truth <= high for _, low, high in (draw() for _ in range(1000))])
+
+
+@pytest.mark.parametrize("n", [2, 4, 10])
+def test_intervals_cover_the_truth_on_few_rows(n):
+    rng = np.random.default_rng(0)
+
+    def faithfulness():
+        gap = 3 + rng.normal(size=n)
+        return stats.bootstrap(0.7 * gap + rng.normal(size=n), gap, statistic=stats.ratio, resamples=500)
+
+    assert 0.92 <= coverage(lambda: stats.bootstrap(rng.normal(size=n), resamples=500), 0) < 0.98
+    assert 0.92 <= coverage(faithfulness, 0.7) < 0.98
+
+
+@pytest.mark.parametrize("n_seeds", [2, 3, 4])
+def test_intervals_cover_the_truth_on_few_seeds(n_seeds):
+    rng = np.random.default_rng(0)
+
+    def draw():
+        table = rng.normal(size=(n_seeds, 1)) + rng.normal(size=20) + rng.normal(size=(n_seeds, 20))
+        return stats.crossed_bootstrap(table, resamples=200)
+
+    assert 0.92 <= coverage(draw, 0) < 0.99
+
+
+def test_a_correlations_interval_covers_the_truth_or_is_absent():
+    rng = np.random.default_rng(0)
+    assert (
+        coverage(lambda: stats.correlation(x := rng.normal(size=8), 0.6 * x + 0.8 * rng.normal(size=8)), 0.6)
+        >= 0.92
+    )
+    assert np.isnan(stats.correlation([1, 2, 3, 4], [1, 3, 2, 4]).low)
+
+
+@pytest.mark.parametrize("missing", [np.nan, None, pd.NA])
+def test_missing_values_are_left_out(missing):
+    assert stats.proportion([missing, missing, 0, 0]) == stats.proportion([0, 0])
+    for test in (stats.paired_change, stats.mcnemar_p):
+        assert test([missing, 0, 1, 0], [0, missing, 1, 1]) == test([1, 0], [1, 1])
+    assert stats.sign_flip_p([missing, 1, -2, 3]) == stats.sign_flip_p([1, -2, 3])
+    assert stats.welch_p([missing, 1, 2], [3, 5]) == stats.welch_p([1, 2], [3, 5])
+    with pytest.raises(cu.InputError, match="true or false"):
+        stats.proportion([0.3, -0.2])
