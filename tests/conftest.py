@@ -40,21 +40,28 @@ def checkpoint(tmp_path_factory, tokenizer):
     return folder
 
 
-def _download(name):
+def download(name, **options):
     try:
-        return cu.load_model(name, device="cpu")
+        return cu.load_model(name, device="cpu", **options)
     except cu.InputError as error:
+        if "cannot be reached" not in str(error):
+            raise
         pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")
 def gpt2():
-    return _download("openai-community/gpt2")
+    return download("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    return download("distilbert/distilgpt2")
 
 
 @pytest.fixture(scope="session")
 def smollm():
-    return _download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")

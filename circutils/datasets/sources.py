@@ -34,9 +34,9 @@ def public(name: str) -> Path:
     try:
         return Path(pooch.retrieve(url, checksum, Path(name).name, cache() / Path(name).parent))
     except (OSError, ValueError) as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+        if isinstance(error, PermissionError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EROFS):
             raise InputError(
-                f"{name} cannot be saved in the cache ({error}): make room, or set CIRCUTILS_DATA."
+                f"{name} cannot be saved in the cache ({error}): make it writable, with room to spare, or set CIRCUTILS_DATA."
             ) from None
         raise InputError(
             f"{url} could not be downloaded whole: check the connection, or save it as {name} in a folder "

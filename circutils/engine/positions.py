@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -43,16 +43,7 @@ def select(model: Model, examples: list[Example], positions: Positions) -> list[
             )
         rows = positions.loc[[e.row for e in examples]].tolist()
     else:
-        given = positions.tolist() if hasattr(positions, "tolist") else positions
-        given = list(given) if isinstance(given, Iterable) else [given]
-        if not given:
-            raise InputError("No positions were given: pass 'all', 'last' or some indices.")
-        if isinstance(positions, Span):
-            rows = given * len(examples)
-        else:
-            rows = (
-                [given] * len(examples) if all(isinstance(i, Integral | np.bool_) for i in given) else given
-            )
+        rows = _by_row(positions, len(examples))
     if len(rows) != len(examples):
         raise InputError(
             f"There are positions for {len(rows)} rows but {len(examples)} pairs: give one each."
@@ -60,14 +51,51 @@ def select(model: Model, examples: list[Example], positions: Positions) -> list[
     return [_select_row(model, example, row) for example, row in zip(examples, rows, strict=True)]
 
 
+def _by_row(positions: Any, n_rows: int) -> list[Any]:
+    """A flat list of numbers holds for every row."""
+    is_array = hasattr(positions, "tolist")
+    given = positions.tolist() if is_array else positions
+    given = list(given) if isinstance(given, Iterable) else [given]
+    if not given:
+        raise InputError("No positions were given: pass 'all', 'last' or some indices.")
+    if isinstance(positions, Span):
+        return given * n_rows
+    if not all(isinstance(item, Real | np.bool_) for item in given):
+        return given
+    could_be_each = len(given) == n_rows > 1 and not isinstance(given[0], bool | np.bool_)
+    if could_be_each and (is_array or len(set(given)) < n_rows):
+        raise InputError(
+            f"These {n_rows} positions could be one for each row, or all for every row: "
+            "pass a list of lists, one for each row."
+        )
+    return [given] * n_rows
+
+
+def _is_mask(values: np.ndarray, example: Example) -> bool:
+    """0s and 1s are a mask where, as indices, they would repeat."""
+    if values.dtype == bool:
+        return True
+    if len(values) < 2 or not np.isin(values, (0, 1)).all():
+        return False
+    if len(set(values.tolist())) < len(values):
+        return True
+    if len(example.clean) == 2:
+        raise InputError(
+            f"The positions of row {example.row} could be a mask or indices: pass booleans, or 'all'."
+        )
+    return False
+
+
 def _select_row(model: Model, example: Example, given: Any) -> Selection:
     if isinstance(given, str | Span):
         return _span(model, example, given if isinstance(given, Span) else Span(given))
     indices, length = np.atleast_1d(given), len(example.clean)
-    if indices.dtype == bool:
-        if len(indices) < length or indices[length:].any():
+    if _is_mask(indices, example):
+        padded_left = len(indices) > length and model.tokenizer.padding_side == "left"
+        if len(indices) < length or indices[length:].any() or padded_left:
             raise InputError(
-                f"The mask of row {example.row} does not fit its {length} tokens: pad it on the right."
+                f"The mask of row {example.row} does not fit its {length} tokens: give it that length, "
+                "or pad the mask and the tokenizer on the right."
             )
         indices = np.flatnonzero(indices)
     if indices.size and (

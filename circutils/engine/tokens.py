@@ -5,13 +5,13 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
+from itertools import chain
 from typing import Any
 
 import pandas as pd
 
 from circutils.errors import InputError, listing
-from circutils.io.pairs import Prompts, as_messages, read_pairs
+from circutils.io.pairs import TOKEN_ID, Prompts, as_messages, read_pairs
 from circutils.io.tables import refuse_empty
 from circutils.models.model import Model, expect_decoder
 
@@ -27,6 +27,14 @@ _UNSPACED = (
     "KHMER",
     "MYANMAR",
     "TIBETAN",
+)
+_OPENING = re.compile(
+    r"""[-+−±~<>]\W?\d  # a signed number
+      | \.\d
+      | [(\[{<"“„«‘¿¡\#@]+[-+$]?\w  # a bracket, quote or tag, and then a word
+      | '\S.*'$  # a quoted word, unlike 's
+    """,
+    re.VERBOSE,
 )
 # Some chat templates print today's date, which would change results daily.
 _TODAY, _CHAT_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""), datetime(2025, 1, 1)
@@ -53,6 +61,14 @@ def tokenize(model: Model, pairs: pd.DataFrame, score: tuple[str, ...] = ()) -> 
         refuse_empty(pairs[name].isna())
     rows = zip(pairs.index, pairs.to_dict("records"), strict=True)
     examples = [_example(model, label, row, score) for label, row in rows]
+    known = model.config.vocab_size
+    if beyond := [
+        e.row for e in examples if max(chain(e.clean, e.corrupt, *e.answers, *e.distractors)) >= known
+    ]:
+        raise InputError(
+            f"Rows {listing(beyond)} have a token beyond the {known:,} that {model.name} has embeddings for: "
+            "use its own tokenizer's tokens, or resize its embeddings."
+        )
 
     def length(e: Example) -> int:
         return max(len(e.clean), len(e.corrupt)) + max(map(len, e.answers + e.distractors), default=1) - 1
@@ -70,17 +86,19 @@ def _example(model: Model, label: Any, row: dict[str, Any], score: tuple[str, ..
     (clean, chat), (corrupt, corrupt_chat) = (
         _render(model, row.get(side) or "") for side in ("clean", "corrupt")
     )
-    encode = partial(_encode, model, chat=chat)
     sides = [[row[name]] if isinstance(row[name], str) else list(row[name]) for name in score]
-    if str(row.get("literal")).lower() != "true":
-        sides = [[" " * _needs_space(clean, text) + text for text in side] for side in sides]
-    prompt = encode(clean)
+    literal = str(row.get("literal")).lower() == "true"
+    if not literal:
+        sides = [[_as_meant(clean, text) for text in side] for side in sides]
+    texts = [text for side in sides for text in side if not TOKEN_ID.fullmatch(text)]
+    prompt = _encode(model, clean, chat)
     # Most tokenizers join a space to the word after it, so a prompt's last space belongs to its answer.
-    if clean.endswith(" ") and any(
-        encode(clean + t)[: len(prompt)] != prompt for side in sides for t in side
-    ):
+    if clean.endswith(" ") and any(_encode(model, clean + t, chat)[: len(prompt)] != prompt for t in texts):
         clean, corrupt = clean[:-1], corrupt.removesuffix(" ")
-        prompt, sides = encode(clean), [[" " + text for text in side] for side in sides]
+        prompt = _encode(model, clean, chat)
+        sides = [[" " * (text in texts) + text for text in side] for side in sides]
+    elif not literal and _ends_in_one_space(corrupt) and any(text.startswith(" ") for text in texts):
+        corrupt = corrupt[:-1]
     scored = [
         tuple(dict.fromkeys(_continuation(model, clean, prompt, t, chat) for t in side)) for side in sides
     ]
@@ -119,10 +137,36 @@ def _encode(model: Model, text: str, chat: bool = False) -> Ids:
     return start * model.bos + (ids[1:] if ids[:1] == start else ids)
 
 
+def _ends_in_one_space(prompt: str) -> bool:
+    return re.search(r"\S $", prompt[-2:]) is not None
+
+
+def _as_meant(prompt: str, answer: str) -> str:
+    """The answer with one space before it if it opens a word, and no stray one after it."""
+    if TOKEN_ID.fullmatch(answer) or not answer.strip():
+        return answer
+    answer = answer.rstrip(" \t\xa0")
+    if _ends_in_one_space(prompt) and re.match(r" \S", answer):
+        return answer[1:]
+    return " " * _needs_space(prompt, answer) + answer
+
+
+def _opens_word(answer: str) -> bool:
+    """True of `Paris`, `-3`, `$5`, `(A)` and `+`. False of `.`, `,`, `'s`, `-like` and `(`."""
+    first = answer[0]
+    if first.isalnum() or unicodedata.category(first) == "Sc":  # a currency
+        return True
+    if len(answer) == 1:
+        return first == "-" or (unicodedata.category(first) in ("Sm", "So") and first not in "°™®")
+    return _OPENING.match(answer) is not None
+
+
 def _needs_space(prompt: str, answer: str) -> bool:
     """Whether a person who typed `answer` without a space meant one before it."""
     last, first = prompt[-1], answer[0]
-    if last.isspace() or not first.isalnum() or (last.isdigit() and first.isdigit()):
+    if last.isspace() or not _opens_word(answer):
+        return False
+    if last.isdigit() and re.match(r"[-.]?\d", answer):  # a number or a range goes on
         return False
     if any(unicodedata.name(character, "").startswith(_UNSPACED) for character in (last, first)):
         return False
@@ -134,6 +178,8 @@ def _needs_space(prompt: str, answer: str) -> bool:
 
 def _continuation(model: Model, text: str, prompt: Ids, answer: str, chat: bool) -> Ids:
     """The answer's tokens after this prompt or, where the two would merge, after a line break."""
+    if given := TOKEN_ID.fullmatch(answer):
+        return (int(given[1]),)
     for before, ids in ((text, prompt), ("\n", _encode(model, "\n", chat))):
         joined = _encode(model, before + answer, chat)
         if joined[: len(ids)] == ids:
@@ -151,10 +197,11 @@ def preflight(model: Model, pairs: Prompts) -> pd.DataFrame:
     def shown(*alternatives: Iterable[int]) -> str:
         return listing((repr("|".join(model.tokenizer.decode([i]) for i in ids)) for ids in alternatives), 3)
 
+    scored: tuple[str, ...] = ()
+    if "answer" in table:
+        scored = ("answer", "distractor") if "distractor" in table else ("answer",)
     rows = []
-    for e in tokenize(
-        model, table, ("answer", "distractor")[: ("answer" in table) * (1 + ("distractor" in table))]
-    ):
+    for e in tokenize(model, table, scored):
         aligned = len(e.clean) == len(e.corrupt)
         differing = zip(*((a, b) for a, b in zip(e.clean, e.corrupt, strict=False) if a != b), strict=True)
         change = " → ".join(map(shown, differing if aligned else (e.clean, e.corrupt)))

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from circutils.errors import InputError
+
 PACKAGE = Path(__file__).parents[1]
 BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
 _REMEMBER_ABOVE = 50_000_000  # bytes
@@ -25,13 +27,15 @@ def home() -> Path:
     return next(copies, BUNDLED)
 
 
-def source_files(folder: Path) -> list[Path]:
+def source_files(folder: Path) -> Iterator[Path]:
     """The files under `folder`, less hidden ones and what running notebooks there has left."""
-    found = []
     for path in sorted(folder.iterdir()):
-        if not path.name.startswith(".") and path.name not in _OUTPUTS:
-            found += source_files(path) if path.is_dir() else [path] * path.is_file()
-    return found
+        if path.name.startswith(".") or path.name in _OUTPUTS:
+            continue
+        if path.is_dir():
+            yield from source_files(path)
+        elif path.is_file():
+            yield path
 
 
 def short_name(model: object) -> str:
@@ -47,6 +51,10 @@ def cache() -> Path:
 def replacing(path: str | PathLike[str]) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` only if the writing succeeds."""
     target = Path(path).expanduser()
+    if not target.parent.is_dir():
+        raise InputError(
+            f"There is no folder {str(target.parent)!r} to save {target.name} in: make it first."
+        )
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")  # each writer has its own
     try:
         yield partial

@@ -19,6 +19,8 @@ def read_tensors(
     path: str | PathLike[str], framework: str, key: str, newest: int, expected: str
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The header under `key`, less its `format`, and the tensors. `expected` says what the file should be."""
+    if not Path(path).expanduser().is_file():
+        raise InputError(f"There is no file {str(path)!r}: check the path.")
     try:
         with safe_open(Path(path).expanduser(), framework) as file:
             header = json.loads((file.metadata() or {})[key])

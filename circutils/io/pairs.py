@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,41 +12,72 @@ import pandas as pd
 from scipy.sparse import coo_array, csgraph
 
 from circutils.errors import InputError
-from circutils.io.tables import Table, read_table
+from circutils.io.tables import MissingColumn, Table, read_table
 
 type Prompts = Table | Sequence[str] | pd.Series
-_ALIASES = {"corrupted": "corrupt", "answers": "answer", "distractors": "distractor"}
+TOKEN_ID = re.compile(r"token_id:(\d+)")  # an answer that is given as a token, not as text
+_ALIASES = {
+    "corrupted": "corrupt",
+    "answers": "answer",
+    "distractors": "distractor",
+    "wrong_answers": "distractor",
+}
+_ID_COLUMNS = {"answer": "correct_idx", "distractor": "incorrect_idx"}  # as EAP-IG names them
 
 
-def read_pairs(source: Table, *, literal: bool = False) -> pd.DataFrame:
+def read_pairs(
+    source: Table, *, literal: bool = False, columns: Mapping[str, str] | None = None
+) -> pd.DataFrame:
     """Pairs from a CSV, TSV, JSON, JSONL or xlsx file, a DataFrame or a list of dicts.
 
     `clean` and `corrupt` are required. An `answer` or `distractor` is text, or a list of alternatives
-    (`["a", "b"]` in a cell). Other columns are kept. With `literal`, answers are scored exactly as
-    typed; otherwise `Paris` after a word means ` Paris`.
+    (`["a", "b"]` in a cell). Other columns are kept. `columns` maps a file's own names to these; one that
+    ends in `_id`, `_ids` or `_idx` holds token ids. With `literal`, answers are scored exactly as typed;
+    otherwise `Paris` after a word means ` Paris`.
     """
-    pairs = _read(source, ["clean", "corrupt"])
+    renamed = {theirs.strip().lower(): ours for theirs, ours in (columns or {}).items()}
+    try:
+        pairs = _read(source, list(dict.fromkeys(["clean", "corrupt", *renamed.values()])), renamed)
+    except MissingColumn as error:
+        raise InputError(
+            f"{error} Or map its names, as in read_pairs(file, columns={{'prompt': 'clean'}})."
+        ) from None
     return pairs.assign(literal=True) if literal else pairs
 
 
 def read_prompts(source: Any) -> pd.DataFrame:
     """Like `read_pairs`, for methods that need no corrupt prompt. A list of texts will do."""
-    return _read(source, ["clean"])
+    return _read(source, ["clean"], {})
 
 
-def _read(source: Table, required: list[str]) -> pd.DataFrame:
-    readers = {
+def _read(source: Table, required: list[str], renamed: dict[str, str]) -> pd.DataFrame:
+    readers: dict[str, Callable[[Any], Any]] = {
         "clean": _prompt,
         "corrupt": _prompt,
         "group": as_text,
         "answer": _answer,
         "distractor": _answer,
     }
-    table = read_table(source, required, _ALIASES, optional=list(readers))
+    table = read_table(source, required, _ALIASES | renamed, optional=list(readers))
+    as_ids = {
+        ours for theirs, ours in renamed.items() if ours in _ID_COLUMNS and re.search(r"_id[sx]?$", theirs)
+    }
+    if "answer" not in table and "distractor" not in table and set(_ID_COLUMNS.values()) <= set(table):
+        table = table.assign(**{ours: table[theirs] for ours, theirs in _ID_COLUMNS.items()})
+        as_ids = set(_ID_COLUMNS)
+    readers |= dict.fromkeys(as_ids, _token_ids)
     for name in table.columns.intersection(list(readers)):
         cells = [None if cell is None else readers[name](cell) for cell in table[name]]
         table[name] = pd.Series(cells, index=table.index, dtype=object)
     return table
+
+
+def _token_ids(cell: Any) -> str | tuple[str, ...] | None:
+    texts = alternatives(_spelled(cell) if isinstance(cell, str) else cell)
+    if not all(text.isdecimal() for text in texts):
+        raise InputError(f"{cell!r:.60} is not a token id: give whole numbers, or name the column `answer`.")
+    marked = [f"token_id:{text}" for text in texts]
+    return marked[0] if len(marked) == 1 else _answer(marked)
 
 
 def _prompt(cell: Any) -> str:

@@ -5,7 +5,6 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
@@ -15,16 +14,21 @@ import pandas as pd
 
 from circutils.errors import InputError, listing
 from circutils.io.formulas import guarded, unguarded
+from circutils.io.text import MAX_BYTES, decode, opening
 from circutils.io.workbooks import Altered, read_sheets
 
 type Table = str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 type Named = Callable[[Sequence[object]], float]  # the share of the required columns that a row names
-MAX_BYTES = 200_000_000
 MAX_ROWS = 1_000_000
 _HEADER_WITHIN = 50  # rows
+_NOT_SPACE = re.compile(r"\S")
 # Text that would not be read back as text unless it is quoted.
 _AMBIGUOUS = r"(?is)\s*[+-]?([\d.]+(e[+-]?\d+)?|inf|infinity|nan|true|false)\s*|\s+|.*\r.*"
 _QUOTED = "\ufdd0,"  # marks such text on its way through pandas; Unicode reserves the character for this
+
+
+class MissingColumn(InputError):
+    """A table lacks a required column."""
 
 
 def read_table(
@@ -61,7 +65,7 @@ def read_table(
         raise InputError(f"{origin} has more than {MAX_ROWS:,} rows: pass a sample of them.")
     names = [column(name) for name in table.columns]
     if missing := [name for name in required if name not in names]:
-        raise InputError(
+        raise MissingColumn(
             f"{origin} has no {missing[0]!r} column (it has: {listing(filter(None, names)) or 'none'}): "
             f"name its columns {listing(required)}."
         )
@@ -103,27 +107,6 @@ def _is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-@contextmanager
-def opening(path: Path) -> Iterator[None]:
-    """Refuse a user's file that is missing or too large, and explain what goes wrong in reading it."""
-    if not path.is_file():
-        raise InputError(f"There is no file {str(path)!r}: check the path.")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path.name} is larger than {MAX_BYTES // 10**6} MB: pass a sample of its rows.")
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"{path.name} cannot be read ({error.strerror}): close it in other programs, or use a copy."
-        ) from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path.name} is not UTF-8 text: save it as 'CSV UTF-8'.") from None
-    except (json.JSONDecodeError, csv.Error) as error:
-        raise InputError(
-            f"{path.name} is not valid {path.suffix[1:].upper()} ({error}): check its quotes, or save it again."
-        ) from None
-
-
 def _read_file(path: Path, named: Named) -> pd.DataFrame:
     with opening(path):
         suffix = path.suffix.lower()
@@ -137,20 +120,29 @@ def _read_file(path: Path, named: Named) -> pd.DataFrame:
             rows = sheets[shares.index(max(shares))]
             texts = [[cell if isinstance(cell, str) else str(cell) for cell in row] for row in rows]
             return _under_header(texts, named, path.name)
-        text = path.read_text(encoding="utf-8-sig")
-        if suffix == ".json":
-            return _from_records(json.loads(text, parse_int=str, parse_float=str), path.name)
-        if suffix == ".jsonl":
-            return _from_records(_json_lines(text), path.name)
+        text = decode(path.read_bytes(), path.name)
+        if suffix in (".json", ".jsonl"):
+            return _from_records(_json_rows(text, named), path.name)
         return _delimited(text, named, path.name)
 
 
-def _json_lines(text: str) -> Iterator[Any]:
-    for line in re.finditer(r"\S.*", text):
-        try:
-            yield json.loads(line[0], parse_int=str, parse_float=str)
-        except json.JSONDecodeError as error:  # with its place in the file, not in the line
-            raise json.JSONDecodeError(error.msg, text, line.start() + error.pos) from None
+def _json_rows(text: str, named: Named) -> list[Any]:
+    """The rows of a list, of an object that wraps one list of rows, or of JSON lines."""
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str)
+    values, end = list[Any](), 0
+    while len(values) <= MAX_ROWS and (start := _NOT_SPACE.search(text, end)):
+        value, end = decoder.raw_decode(text, start.start())
+        values.append(value)
+    if len(values) != 1:
+        return values
+    (value,) = values
+    if isinstance(value, dict) and named(list(value)) < 1:
+        wrapped = [
+            rows for rows in value.values() if isinstance(rows, list) and rows and isinstance(rows[0], dict)
+        ]
+        if len(wrapped) == 1:
+            return wrapped[0]
+    return value if isinstance(value, list) else values
 
 
 def _delimited(text: str, named: Named, origin: str) -> pd.DataFrame:
@@ -167,12 +159,28 @@ def _delimited(text: str, named: Named, origin: str) -> pd.DataFrame:
     text = "\n" * at + "\n".join(lines[at:])  # a title need not be valid CSV
     rows = csv.reader(io.StringIO(text), delimiter=mark, strict=True, skipinitialspace=padded)
     try:
-        return _under_header(rows, named, origin)
+        return _under_header(_none_swallowed(rows, origin) if mark == "\t" else rows, named, origin)
     except csv.Error as error:
         if mark != "\t":
             raise csv.Error(f"{error}, by line {rows.line_num}") from None
         # Tab-separated text often has no quoting.
         return _under_header((row.split("\t") for row in text.split("\n")), named, origin)
+
+
+def _none_swallowed(rows: Any, origin: str) -> Iterator[list[str]]:
+    """In a file that has no quoting, a text that opens with a quote would swallow the rows up to the next one."""
+    for row in rows:
+        lines = "\t".join(row).split("\n")
+        if (
+            len(lines) > 1
+            and len(row) > 1
+            and all(line.count("\t") == len(row) - 1 for line in lines if line.strip())
+        ):
+            raise InputError(
+                f"The quote that opens in line {rows.line_num - len(lines) + 1} of {origin} closes only in line "
+                f"{rows.line_num}, which would make those rows one: remove it, or save the table as xlsx or CSV."
+            )
+        yield row
 
 
 def _under_header(rows: Iterable[list[str]], named: Named, origin: str) -> pd.DataFrame:

@@ -58,6 +58,12 @@ def ablate(
             for prompt in (e.clean, e.corrupt)
             if prompt and (isinstance(s, slice) or aligned(s, len(e.clean), len(prompt)))
         ]
+        if len({prompt for prompt, _ in pool}) < 2 and all(
+            isinstance(s, tuple) and len(s) < 2 for s in selections
+        ):
+            raise InputError(
+                "The mean of one token is that token: give more prompts, or vectors to ablate by."
+            )
         value = mean_over(model, [prompt for prompt, _ in pool], [s for _, s in pool], batch_size)
     elif by == "resample":
         value = _partners(examples, selections, seed)

@@ -109,6 +109,8 @@ def decompose(
     choose("attention rule", attention, ("difference", "separate"))
     table, heads = read_prompts(prompts), list_components(model, "heads")
     examples = [_first_tokens(model, e) for e in tokenize(model, table, ("answer", "distractor"))]
+    if means is None and len({e.clean for e in examples}) < 2:
+        raise InputError("One prompt does not depart from its own mean: give more, or the `means` of others.")
     centres = [
         torch.stack(Activations.from_vectors(model, mean, [heads]).heads)
         for where in (["last"] if positions == "last" else ["between", "last"])

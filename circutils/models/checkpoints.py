@@ -2,15 +2,20 @@
 
 import hashlib
 import json
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, errors, hf_hub_download, scan_cache_dir, snapshot_download
+from huggingface_hub.utils import httpx
 from safetensors import SafetensorError, safe_open
 
 from circutils.errors import InputError
 from circutils.io.files import digest
 
 ADAPTER = "adapter_config.json"
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_CONVERTER = "SFconvertbot"
 _NEEDED = ["model*.safetensors", "*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
 
 
@@ -35,6 +40,9 @@ def locate(name: str, *, offline: bool = False) -> tuple[str, str | None]:
 def _advice(name: str, error: Exception) -> str:
     if Path(name).is_dir():
         return f"The folder {name!r} has no config.json: give a folder written by `save_pretrained`."
+    if isinstance(error, errors.RevisionNotFoundError):
+        repository, _, wanted = name.partition("@")
+        return f"{repository} has no revision {wanted!r}: give one of its branches, tags or commits."
     if isinstance(error, errors.GatedRepoError):
         return (
             f"The model {name!r} is gated: accept its terms at https://huggingface.co/{name} "
@@ -47,9 +55,66 @@ def _advice(name: str, error: Exception) -> str:
             "connect once to download it, or give a local folder."
         )
     return (
-        f"There is no model {name!r} in a local folder or open to you on huggingface.co: "
+        f"There is no model {'or revision ' * ('@' in name)}{name!r} in a local folder or open to you on huggingface.co: "
         "check the spelling, or run `hf auth login` if it is private."
     )
+
+
+def weights_commit(repository: str, commit: str) -> str:
+    """`commit` if it has safetensors weights. Otherwise that of the hub's own conversion of its pickled ones."""
+    for name in _WEIGHTS:
+        try:
+            hf_hub_download(repository, name, revision=commit)
+            return commit
+        except errors.EntryNotFoundError:
+            continue
+    try:
+        converted = _conversion(repository, commit)
+    except OSError, httpx.TransportError:
+        converted = _cached_conversion(repository)
+    if converted is None:
+        raise InputError(
+            f"No safetensors weights of {repository} were found, and pickles are never read: check the connection, "
+            "give a revision that has them as NAME@REVISION, or give a folder written by `save_pretrained`."
+        )
+    return converted
+
+
+def _conversion(repository: str, commit: str) -> str | None:
+    """A pull request by the hub's conversion bot, made from the very weights that `commit` has."""
+    api = HfApi()
+
+    def pickles(revision: str) -> set[str | None]:
+        files = api.model_info(repository, revision=revision, files_metadata=True).siblings or []
+        return {file.blob_id for file in files if file.rfilename.endswith(".bin")}
+
+    for request in api.get_repo_discussions(repository, author=_CONVERTER, discussion_type="pull_request"):
+        if (
+            request.author == _CONVERTER
+            and request.git_reference
+            and pickles(request.git_reference) == pickles(commit)
+        ):
+            # Asking by name leaves that name in the cache, where it is found again without a network.
+            return Path(
+                hf_hub_download(repository, "config.json", revision=request.git_reference)
+            ).parent.name
+    return None
+
+
+def _cached_conversion(repository: str) -> str | None:
+    with suppress(errors.CacheNotFound):
+        revisions = [
+            found for repo in scan_cache_dir().repos if repo.repo_id == repository for found in repo.revisions
+        ]
+        converted = [
+            found.commit_hash
+            for found in revisions
+            if any(ref.startswith("refs/pr/") for ref in found.refs)
+            and any(file.file_name in _WEIGHTS for file in found.files)
+        ]
+        if len(converted) == 1:
+            return converted[0]
+    return None
 
 
 def download(name: str) -> Path:
@@ -58,15 +123,17 @@ def download(name: str) -> Path:
     if base := adapter_base(source):
         return download(base)
     folder = Path(source)
+    weights = folder
     if commit:
-        folder = Path(
-            snapshot_download(source, revision=commit, allow_patterns=_NEEDED, ignore_patterns="*/*")
-        )
-    index = folder / "model.safetensors.index.json"
+        fetch = partial(snapshot_download, source, allow_patterns=_NEEDED, ignore_patterns="*/*")
+        folder = Path(fetch(revision=commit))
+        commit = weights_commit(source, commit)
+        weights = Path(fetch(revision=commit))
+    index = weights / "model.safetensors.index.json"
     parts = (
         json.loads(index.read_bytes())["weight_map"].values() if index.is_file() else ["model.safetensors"]
     )
-    for path in (folder / part for part in sorted(set(parts))):
+    for path in (weights / part for part in sorted(set(parts))):
         if not path.is_file():
             raise InputError(
                 f"{name!r} has no {path.name}, and only safetensors weights are read: "
@@ -108,4 +175,5 @@ def adapter_base(folder: str) -> str | None:
         raise InputError(
             f"{folder!r} is not a LoRA adapter that names its base model: merge it and save the result."
         )
-    return adapter["base_model_name_or_path"]
+    base, wanted = adapter["base_model_name_or_path"], adapter.get("revision")
+    return f"{base}@{wanted}" if wanted and not Path(base).is_dir() else base

@@ -1,12 +1,12 @@
 """The components that a model has, and the sets of them that a caller names."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
 from circutils.errors import InputError, choose
-from circutils.sites import is_component, parse
+from circutils.sites import is_component, parse, standard
 lazy from circutils.models.model import Model
 
 Components = str | Iterable[str | Iterable[str]] | Mapping[Any, Iterable[str]]
@@ -38,23 +38,29 @@ def describe_components(model: Model) -> pd.DataFrame:
     return table.assign(depth=table.layer / last).rename_axis("component")
 
 
-def component_sets(model: Model, components: Components) -> dict[Any, list[str]]:
-    """A `components` argument as labelled sets, each of which is edited together in one run."""
+def component_sets(model: Model, components: Components, also: Collection[str] = ()) -> dict[Any, list[str]]:
+    """A `components` argument as labelled sets, each of which is edited together. `also` are further names to allow."""
     if isinstance(components, str):
-        components = [components] if is_component(components) else list_components(model, components)
+        components = (
+            [components]
+            if is_component(standard(components)) or components in also
+            else list_components(model, components)
+        )
     if isinstance(components, Mapping):
         sets = {label: _names(members) for label, members in components.items()}
     elif isinstance(components, set | frozenset):
-        sets = {name: [name] for name in sorted(components)}
+        sets = {name: [name] for name in _names(components)}
     else:
-        members = [_names(item) for item in components]
-        labels = ["+".join(names) for names in members]
-        if len(set(labels)) < len(labels):
+        items = [
+            item if isinstance(item, str) or not isinstance(item, Iterable) else _names(item)
+            for item in components
+        ]
+        sets = {"+".join(names): names for names in map(_names, items)}
+        if len(set(map(str, items))) < len(items):
             raise InputError("Some components are listed twice: list each once, or label them in a dict.")
-        sets = dict(zip(labels, members, strict=True))
     if not sets:
         raise InputError("No components were given: pass 'heads', 'mlps', 'all' or a list of names.")
-    for name in {name for names in sets.values() for name in names}:
+    for name in {name for names in sets.values() for name in names} - set(also):
         layer, head = parse(name)
         if (shape := model.attention.get(name[0].replace("m", "a"))) is None:
             examples = ", ".join(f"{letter}0.h0" for letter in model.attention)
@@ -67,10 +73,7 @@ def component_sets(model: Model, components: Components) -> dict[Any, list[str]]
 
 
 def _names(members: str | Iterable[str]) -> list[str]:
-    if isinstance(members, set | frozenset):
-        return sorted(members)
-    return (
-        [str(name) for name in members]
-        if isinstance(members, Iterable) and not isinstance(members, str)
-        else [str(members)]
-    )
+    if isinstance(members, str) or not isinstance(members, Iterable):
+        return [standard(members)]
+    names = list(dict.fromkeys(map(standard, members)))
+    return sorted(names) if isinstance(members, set | frozenset) else names

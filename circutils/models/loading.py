@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-lazy from peft import PeftModel
+from safetensors import SafetensorError
 
 from circutils.errors import InputError, unknown
 from circutils.models import checkpoints, kernels
@@ -21,6 +21,7 @@ from circutils.models.architectures import (
 from circutils.models.bridge import from_bridge
 from circutils.models.model import Model, Translator
 from circutils.models.translators import LAYOUTS
+lazy from circutils.models.adapters import merge_adapter
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -66,6 +67,7 @@ def load_model(
     return _wrap(source, tokenizer, source.name_or_path or source.config.model_type, bos, chat)
 
 
+@torch.inference_mode(False)  # weights made in that mode could never be used with gradients
 def _from_checkpoint(name: str, tokenizer: Any, device: Any, dtype: Any, device_map: Any) -> tuple[Any, Any]:
     if isinstance(dtype, str) and dtype not in DTYPES:
         raise unknown("dtype", dtype, DTYPES)
@@ -93,12 +95,19 @@ def _from_checkpoint(name: str, tokenizer: Any, device: Any, dtype: Any, device_
     try:
         module, loading = loader.from_pretrained(
             source,
+            revision=commit and checkpoints.weights_commit(source, commit),
+            config=config,
             dtype=DTYPES.get(dtype, dtype),
             device_map=device_map or {"": device},
             use_safetensors=True,  # the older format is a pickle, which can run code
+            use_kernels=False,  # which would be code from the hub
+            trust_remote_code=False,
             output_loading_info=True,
-            **where,
         )
+    except SafetensorError as error:
+        raise InputError(
+            f"The weights of {name!r} are cut short or damaged: copy them again, or use `circutils fetch` for a hub model."
+        ) from error
     except OSError as error:
         raise InputError(
             f"No safetensors weights of {name!r} could be read: check the connection, or convert the "
@@ -119,4 +128,4 @@ def _from_adapter(
     if tokenizer is None and Path(folder, "tokenizer_config.json").is_file():
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     module, tokenizer = _from_checkpoint(base, tokenizer, device, dtype, device_map)
-    return PeftModel.from_pretrained(module, folder).merge_and_unload().eval(), tokenizer
+    return merge_adapter(module, folder), tokenizer

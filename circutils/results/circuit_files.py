@@ -2,44 +2,64 @@
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from circutils.errors import InputError
 from circutils.io.formats import check_format
-from circutils.io.tables import MAX_BYTES, opening
+from circutils.io.text import MAX_BYTES, decode, opening
 from circutils.io.workbooks import read_sheets
 from circutils.models.components import component_sets
 from circutils.models.model import Model
 from circutils.results.circuits import FORMAT, Circuit
 from circutils.results.graph import Graph
+from circutils.results.scores import Scores
+from circutils.sites import standard
 
 _LIKE_A_NAME = re.compile(r"->|\d\.\w|\dh\d|^m\d", re.IGNORECASE)
+# A line of small numbers and words for their kinds is meant as a name, even in a spelling that we cannot read.
+_LIKE_A_PLACE = re.compile(
+    r"(?=.*\d)(?:layer|head|block|attn|mlp|[lham\W_]|(?<!\d)\d{1,3}(?!\d))+", re.IGNORECASE
+)
 _OF_NAMES = re.compile(r"(edge|head|mlp|component|node|name)s?", re.IGNORECASE)
+_OF_FLAGS = re.compile(r"in.?(graph|circuit)|included?|keep|kept|selected|mask", re.IGNORECASE)
+_FLAGS = {
+    "true": True,
+    "yes": True,
+    "1": True,
+    "1.0": True,
+    "false": False,
+    "no": False,
+    "0": False,
+    "0.0": False,
+}
 
 
 def read_circuit(model: Model, source: Any) -> Circuit:
     """A circuit of this model from a `Circuit`, edge scores, a list of names, or a file.
 
     The names are edges, or else heads and MLPs. Nodes stand for every edge among them, `input` and
-    `logits`; if no MLP is named, all are included. A file is one from `Circuit.save`, a JSON list, or text
-    or xlsx with nothing but names, or with a column `edge` or `component`. Heads may be written `9.6` or `L9H6`.
+    `logits`; if no MLP is named, all are included. A file is one from `Circuit.save`, a graph of EAP-IG or MIB,
+    a JSON list, or text or xlsx with nothing but names, or with a column `edge` or `component`. Where names
+    come with flags, such as `in_graph`, only the flagged ones count. Heads may be written `9.6` or `L9H6`.
     """
-    graph, made_for = Graph.of(model), getattr(source, "graph", None)
+    graph = Graph.of(model)
+    made_for = source.graph if isinstance(source, Circuit | Scores) else None
     if isinstance(source, str | PathLike):
-        source, made_for = _read_file(Path(source).expanduser())
+        source, made_for = _read_file(Path(source).expanduser(), graph)
     if made_for not in (None, graph):
         raise InputError(
             f"This circuit is for a model of another shape ({made_for}) than {model.name}: use one like it."
         )
     if isinstance(source, Circuit):
         return replace(source, model=model.name)
-    names = [_standard(name) for name in source]
+    names = [standard(name) for name in _listed(source)]
     if not names or any("->" in name for name in names):
         return Circuit(graph.mask(names), graph, model.name)
     wanted = {
@@ -51,35 +71,83 @@ def read_circuit(model: Model, source: Any) -> Circuit:
     return Circuit(graph.edges & nodes & graph.inputs_of(nodes)[:, None], graph, model.name)
 
 
-def _standard(name: Any) -> str:
-    if not isinstance(name, str):
-        raise InputError(f"{name!r} is not a name: give heads as text, since 10.1 and 10.10 are one number.")
-    return re.sub(r"^(?:l(\d+)\.?h|(\d+)\.)(\d+)$", r"a\1\2.h\3", "".join(name.lower().split()))
+def _listed(source: Any) -> Iterable[Any]:
+    """The names in a list, a table, or a mapping from names to flags or to records with one."""
+    if isinstance(source, pd.DataFrame):
+        table = source.reset_index(drop=not any(source.index.names))
+        return _names_in([list(table.columns), *table.to_numpy(object).tolist()], "The table")
+    if isinstance(source, pd.Series) and not pd.api.types.is_string_dtype(source):
+        source = source.to_dict()
+    if isinstance(source, Mapping) and isinstance(source.get("edges"), Mapping):
+        source = source["edges"]
+    if not isinstance(source, Mapping):
+        return source
+    flags = {
+        name: value.get("in_graph") if isinstance(value, Mapping) else value for name, value in source.items()
+    }
+    return [name for name, flag in flags.items() if _is_set(flag, name)]
 
 
-def _read_file(path: Path) -> tuple[Iterable[Any], Graph | None]:
+def _is_set(flag: Any, name: object) -> bool:
+    if (text := str(flag).strip().lower()) not in _FLAGS:
+        raise InputError(
+            f"{name} is marked {flag!r}, which is neither true nor false: pass flags, or just the names."
+        )
+    return _FLAGS[text]
+
+
+def _read_file(path: Path, graph: Graph) -> tuple[Any, Graph | None]:
+    """The file's names, and the graph that it says they belong to."""
     with opening(path):
         if path.suffix.lower() == ".xlsx":
             sheets = [rows for rows in read_sheets(path, MAX_BYTES) if any(map(_has_name, rows))]
             if len(sheets) > 1:
                 raise InputError(f"{path.name} has names on several sheets: keep one.")
             return _names_in(sheets[0] if sheets else [], path.name), None
-        text = path.read_text(encoding="utf-8-sig")
+        text = decode(path.read_bytes(), path.name)
         if path.suffix.lower() != ".json":
             rows = [[cell.strip(" \"'[]") for cell in re.split(r"[,;\t|]", x)] for x in text.split("\n")]
             return _names_in(rows, path.name), None
         stored = json.loads(text, parse_float=str)
-    if isinstance(stored, list):
-        return stored, None
-    try:
-        check_format(path, stored["format"], FORMAT)
-        return stored["edges"], Graph(**stored["graph"])
-    except KeyError, TypeError:
-        raise InputError(f"{path.name} is not a saved circuit or a list of names: save it as one.") from None
+    match stored:
+        case {"format": int(version), "graph": dict(shape), "edges": list(edges)}:
+            check_format(path, version, FORMAT)
+            if shape.keys() == asdict(graph).keys():
+                return edges, Graph(**shape)
+        case {"format": int(version)} if version > FORMAT:
+            check_format(path, version, FORMAT)
+        case {"cfg": {"n_layers": int(n_layers), "n_heads": int(n_heads)}, "edges": dict(edges)}:
+            return edges, replace(graph, n_layers=n_layers, n_heads=n_heads)
+        case {"edges": list() | dict() as edges}:
+            return edges, None
+        case {"edges": _}:
+            raise InputError(f"The `edges` of {path.name} are not a list of names: save the circuit again.")
+        case list():
+            return stored, None
+        case dict() if stored and all(_has_name([name]) for name in stored):
+            return stored, None
+    raise InputError(f"{path.name} is not a saved circuit or a list of names: save it as one.")
 
 
 def _has_name(row: list[Any]) -> bool:
-    return any(_LIKE_A_NAME.search(str(cell)) for cell in row)
+    return any(_LIKE_A_NAME.search(str(cell)) or _is_place(str(cell)) for cell in row)
+
+
+def _is_place(text: str) -> bool:
+    return len(text) < 30 and not text.isdigit() and _LIKE_A_PLACE.fullmatch(text) is not None
+
+
+def _flagged(header: list[str], body: list[list[Any]], origin: str) -> list[list[Any]]:
+    """The rows of a table that its columns of flags leave in."""
+    for at, name in enumerate(header):
+        cells = [row[at] if at < len(row) else "" for row in body]
+        if _OF_FLAGS.fullmatch(name):
+            body = [row for row, cell in zip(body, cells, strict=True) if _is_set(cell, f"A row of {origin}")]
+        elif {str(cell).lower() for cell in cells} & {"false", "no"}:
+            raise InputError(
+                f"The column {name!r} of {origin} may say which rows are in the circuit: name it in_graph, or remove it."
+            )
+    return body
 
 
 def _names_in(rows: list[list[Any]], origin: str) -> list[Any]:
@@ -93,7 +161,7 @@ def _names_in(rows: list[list[Any]], origin: str) -> list[Any]:
     width = max(at + 1 for row in body for at, cell in enumerate(row) if cell != "")
     is_table = sum(map(bool, header)) > 1 and 1 < width <= len(header)
     if is_table and columns:
-        body = [[row[at] for at in columns if at < len(row)] for row in body]
+        body = [[row[at] for at in columns if at < len(row)] for row in _flagged(header, body, origin)]
     elif len(body) > 1:
         numbers = [{bool(re.fullmatch(r"-?[\d.]+", str(x))) for x in row if x != ""} for row in body]
         if {True, False} in numbers or (is_table and {True} in numbers):

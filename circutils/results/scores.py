@@ -1,7 +1,8 @@
 """The labelled scores that every method returns."""
 
 import json
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from html import escape
 from os import PathLike
@@ -15,7 +16,7 @@ lazy from matplotlib.axes import Axes
 from circutils.errors import InputError, choose
 from circutils.io.files import short_name, write_whole
 from circutils.io.formats import read_tensors
-from circutils.sites import is_component, parse
+from circutils.sites import is_component, parse, standard
 from circutils.stats import estimates
 lazy from circutils import plots
 lazy from circutils.results.graph import Graph
@@ -125,7 +126,34 @@ class Scores:
         return plots.intervals(table, "component", ax, title=title, xlabel=f"{unit} (95% interval)")
 
     def __getitem__(self, label: Any) -> Any:
-        return self.to_series().loc[label]
+        series = self.to_series()
+        return series.loc[standard(label) if isinstance(label, str) and label not in series else label]
+
+    def __add__(self, other: Scores) -> Scores:
+        return self._combined(other, "+", operator.add)
+
+    def __sub__(self, other: Scores) -> Scores:
+        return self._combined(other, "−", operator.sub)
+
+    def _combined(self, other: Scores, symbol: str, operation: Callable[[Any, Any], Any]) -> Scores:
+        """Pair by pair where both have the same rows, and otherwise mean by mean, with no interval."""
+        if not isinstance(other, Scores):
+            return NotImplemented
+        if self.metric != other.metric or set(self) != set(other):
+            raise InputError("These scores differ in their metric or their labels: combine like with like.")
+        labels = self.per_pair.index
+        combined = replace(self, method=f"{self.method} {symbol} {other.method}", baseline=None, sign=1)
+        if (
+            self.counts is None
+            and other.counts is None
+            and self.per_pair.columns.equals(other.per_pair.columns)
+        ):
+            return replace(combined, per_pair=operation(self.per_pair, other.per_pair.loc[labels]))
+        means = operation(self.to_series(), other.to_series().loc[labels])
+        return replace(combined, per_pair=means.to_frame("all"), counts=pd.Series({"all": self._n_pairs()}))
+
+    def _n_pairs(self) -> int:
+        return self.per_pair.shape[1] if self.counts is None else int(self.counts.sum())
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.per_pair.index)
@@ -135,9 +163,8 @@ class Scores:
 
     def _caption(self) -> str:
         dropped = f" ({len(self.dropped)} of unequal length dropped)" if self.dropped else ""
-        pairs = self.per_pair.shape[1] if self.counts is None else self.counts.sum()
         shown = f" The 10 largest of {len(self):,}." if len(self) > 10 else ""
-        return f"{self.method} on {self.model}: {self.metric}, mean of {pairs:,} pairs{dropped}.{shown}"
+        return f"{self.method} on {self.model}: {self.metric}, mean of {self._n_pairs():,} pairs{dropped}.{shown}"
 
     def _shown(self) -> pd.DataFrame:
         return (self.top(10) if len(self) > 10 else self).to_frame().dropna(axis=1, how="all")

@@ -7,6 +7,7 @@ import tokenizers
 
 import circutils as cu
 from circutils.engine.tokens import tokenize
+from circutils.io.pairs import read_prompts
 
 
 def example(model, prompt, answer="x", **options):
@@ -105,3 +106,33 @@ def test_preflight_shows_what_is_scored_and_what_does_not_align(model):
     table = cu.preflight(model, rows)
     assert list(table.aligned) == [True, False]
     assert (table.change[0], table.answer[0]) == ("' sees' → ' eats'", "' New| York'")
+
+
+def test_signs_and_currencies_get_their_space(distilgpt2):
+    minus = [{"clean": "Two minus five is", "answer": "-3", "distractor": "3"}]
+    assert cu.measure(distilgpt2, minus)[0] == pytest.approx(-3.450, abs=1e-3)
+    price = [{"clean": "The bus ticket costs", "answer": "$5"}]
+    assert cu.measure(distilgpt2, price, "log_prob")[0] == pytest.approx(-4.698, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "whole"),
+    [
+        *(("It is", a, f"It is {a}") for a in ("(A)", '"no"', "'no'", "€", "+", ".5", "−3", "#1", "¿qué")),
+        *(("It is", a, f"It is{a}") for a in (".", ",", "'s", "-like", "(", ")", "?", "%", "...", "\n")),
+        ("In 1990", "-91", "In 1990-91"),
+        ("It is ", " red ", "It is red"),
+        ("if x:\n   ", " return", "if x:\n    return"),
+    ],
+)
+def test_an_answer_gets_a_space_only_if_it_opens_a_word(prompt, answer, whole, model):
+    (example,) = tokenize(model, read_prompts([{"clean": prompt, "answer": answer}]), ("answer",))
+    assert (
+        model.tokenizer.decode(example.clean + example.answers[0], clean_up_tokenization_spaces=False)
+        == whole
+    )
+
+
+def test_a_token_beyond_the_embedding_is_named(model):
+    with pytest.raises(cu.InputError, match="has embeddings for"):
+        cu.measure(model, [{"clean": "cat", "answer": "token_id:99999"}], "log_prob")

@@ -150,8 +150,7 @@ def other_zip(path, rows):
 
 
 FAULTS = {
-    "not UTF-8": lambda path, rows: text(path, [*rows[:1], ["é"]], "cp1252"),
-    "is not UTF-8": partial(text, encoding="utf-16"),
+    "encoding is unclear": lambda path, rows: write(path, ".csv", "déjà vu, à côté".encode() + b"\xe9"),
     "no file": lambda path, rows: path.with_suffix(".csv"),
     "not a valid xlsx": lambda path, rows: text(path, rows, suffix=".xlsx"),
     "is not a valid xlsx": other_zip,
@@ -164,7 +163,7 @@ FAULTS = {
 @pytest.mark.parametrize("cause", FAULTS)
 @pytest.mark.parametrize("reader", READERS)
 def test_a_file_that_cannot_be_read_names_the_cause(reader, cause, model, tmp_path, monkeypatch):
-    for module in ("tables", "edges.circuits"):
+    for module in ("io.text", "io.tables", "results.circuit_files"):
         monkeypatch.setattr(f"circutils.{module}.MAX_BYTES", 50_000)
     read, header, rows = READERS[reader]
     with pytest.raises(cu.InputError, match=cause):

@@ -54,3 +54,13 @@ def test_resampling_uses_another_prompt_of_the_same_length(model, seed):
     assert_allclose(resampled.per_pair, cu.patch(model, rows, SETS, direction="noise").per_pair, atol=1e-5)
     with pytest.raises(cu.InputError, match="no other prompt of their length"):
         cu.ablate(model, [row | {"corrupt": None} for row in rows], by="resample")
+
+
+def test_a_mean_of_one_is_refused(model):
+    rows = tiny.pairs(1)
+    with pytest.raises(cu.InputError, match="no mean to take"):
+        cu.faithfulness(model, rows * 3, ["a0.h0"], ablation="mean")
+    with pytest.raises(cu.InputError, match="mean of one token"):
+        cu.ablate(model, [{"clean": "cat dog", "answer": "red", "distractor": "blue"}], positions="last")
+    with pytest.raises(cu.InputError, match="its own mean"):
+        cu.decompose(model, [{"clean": "cat dog", "answer": "red", "distractor": "blue"}])

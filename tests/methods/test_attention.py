@@ -128,7 +128,9 @@ def test_decoder_only_models(any_model):
     pairs = tiny.pairs(3, long_answers=True)
     relation, sets = cu.Relation([-2, -1], [-3, -1]), [["a0.h1"], ["a1.h3", "a2.h0"]]
     found = cu.set_attention(any_model, pairs, relation, 0.8, sets).edited.to_numpy()
-    disabled = cu.disable_heads(any_model, pairs, sets).edited.to_numpy()
+    scores = cu.disable_heads(any_model, pairs, sets)
+    disabled = scores.edited.to_numpy()
+    assert np.allclose(scores.per_pair, cu.measure(any_model, pairs).to_numpy() - disabled, atol=1e-4)
     read = cu.read_attention(any_model, pairs, relation, how="mass").per_pair
     encode = any_model.tokenizer.encode
 

@@ -61,7 +61,8 @@ def test_scores_match_a_plain_two_stream_pass(tokenizer, architecture, positions
 
 def test_a_head_at_its_mean_is_irrelevant_and_batches_change_nothing(any_model, monkeypatch):
     prompts = prompts_for(any_model)
-    assert cu.decompose(any_model, prompts[:1]).directional.per_pair.abs().max(axis=None) < 1e-4
+    own = {"last": cu.label_means(any_model, prompts[:1])}
+    assert cu.decompose(any_model, prompts[:1], means=own).directional.per_pair.abs().max(axis=None) < 1e-4
     together = [cu.decompose(any_model, prompts, where) for where in ("last", "all")]
     monkeypatch.setattr(kernels, "pass_tokens", lambda model: 1)
     monkeypatch.setattr(kernels, "RECORDING_BYTES", 1)

@@ -121,7 +121,7 @@ def test_spans_masks_and_indices_select_the_same_tokens(model):
     [
         ({"components": ["a9.h0"]}, "has no a9.h0"),
         ({"components": ["a0.h4"]}, "heads 0 to 3"),
-        ({"components": ["L0H1"]}, "not a component"),
+        ({"components": ["a0.x1"]}, "not a component"),
         ({"components": "head"}, "did you mean 'heads'"),
         ({"components": []}, "No components"),
         ({"components": ["m0", "m0"]}, "twice"),
@@ -143,3 +143,42 @@ def test_arguments_are_not_changed(model):
     before = pairs.copy()
     cu.patch(model, pairs, sets)
     assert pairs.equals(before) and sets == SETS
+
+
+def test_a_mask_of_numbers_is_a_mask(model):
+    rows = [{"clean": "cat dog red", "corrupt": "fish dog red", "answer": "big", "distractor": "small"}]
+    expected = cu.patch(model, rows, positions="last").per_pair
+    for mask in (
+        torch.tensor([[0, 0, 1]]),
+        [[0.0, 0.0, 1.0, 0.0]],
+        np.array([0, 0, 1]),
+        [[False, False, True]],
+    ):
+        assert cu.patch(model, rows, positions=mask).per_pair.equals(expected)
+    with pytest.raises(cu.InputError, match="could be a mask or indices"):
+        cu.patch(model, [rows[0] | {"clean": "cat dog", "corrupt": "fish dog"}], positions=[[0, 1]])
+    with pytest.raises(cu.InputError, match="could be one for each row"):
+        cu.patch(model, rows * 2, positions=torch.tensor([1, 2]))
+
+
+def test_every_spelling_names_the_same_head(model):
+    rows = tiny.pairs()
+    scores = cu.patch(model, rows, ["1.2", "L1H2", "L2 H0", "MLP 1"])
+    assert scores.per_pair.equals(cu.patch(model, rows, ["a1.h2", "a2.h0", "m1"]).per_pair)
+    assert scores["L1H2"] == scores["a1.h2"]
+
+
+def test_scores_subtract_pair_by_pair_or_mean_by_mean(model):
+    rows = tiny.pairs()
+    denoised, noised = (cu.patch(model, rows, direction=way) for way in ("denoise", "noise"))
+    assert (denoised - noised.top(99)).per_pair.equals(denoised.per_pair - noised.per_pair)
+    fewer = cu.patch(model, rows[:2])
+    assert (denoised + fewer).to_series().equals(denoised.to_series() + fewer.to_series())
+    with pytest.raises(cu.InputError, match="like with like"):
+        denoised - noised.top(3)
+
+
+def test_the_input_is_a_sender(model):
+    rows = tiny.pairs()
+    path = cu.patch_paths(model, rows, senders=["input"], receivers="m1")["input"]
+    assert path == pytest.approx(cu.patch_edges(model, rows, ["input->m1"])["input->m1"]) and path != 0

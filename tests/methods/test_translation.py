@@ -192,7 +192,7 @@ def test_bleu_is_sacrebleus():
     wanted = sacrebleu.corpus_bleu(worse, [references]).score
     assert cu.bleu(worse, references).value == pytest.approx(wanted)
     value, low, high = cu.bleu(worse, references, minus=references, documents=list(range(8)) * 2)
-    assert value == pytest.approx(wanted - 100) and low < value < high <= 0
+    assert value == pytest.approx(wanted - 100) and low < value < high < low + 30
 
 
 def test_the_starter_set_is_balanced():

@@ -180,3 +180,17 @@ def test_the_seed_decides_everything(model):
 def test_bad_choices_name_the_cause(model, what, options, message):
     with pytest.raises(cu.InputError, match=message):
         cu.tune(model, prompts_for(model), what, **options)
+
+
+def test_an_update_fits_only_the_weights_that_it_was_trained_on(model, tmp_path):
+    rows = tiny.pairs()
+    first = cu.tune(model, rows, ["a1.h1"], norms=False, epochs=1)
+    first.save_pretrained(model, tmp_path / "tuned")
+    for tuned in (first.merged(model), cu.load_model(tmp_path / "tuned")):
+        with pytest.raises(cu.InputError, match="already in"):
+            first.merged(tuned)
+    cu.tune(tuned, rows, ["a2.h1"], norms=False, epochs=1).save(tmp_path / "second")
+    second = cu.load_update(tmp_path / "second")
+    with pytest.raises(cu.InputError, match="other weights"):
+        second.merged(model)
+    assert cu.measure(second.merged(first.merged(model)), rows).mean() != cu.measure(tuned, rows).mean()

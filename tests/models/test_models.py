@@ -5,11 +5,14 @@ import shutil
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
 import transformers
+from conftest import download
+from huggingface_hub import errors
 from numpy.testing import assert_allclose
 
 import circutils as cu
@@ -81,7 +84,8 @@ def test_a_local_revision_follows_contents_not_dates(checkpoint, tmp_path, monke
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.send_response(401 if "gated" in self.path else 404)
-        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        codes = {"gated": "GatedRepo", "v9": "RevisionNotFound", "": "RepoNotFound"}
+        self.send_header("X-Error-Code", next(code for word, code in codes.items() if word in self.path))
         self.end_headers()
 
 
@@ -103,16 +107,70 @@ def locate(names, port, cache):
 def test_hub_failures_each_give_one_sentence(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        gated, absent, path, folder = locate(
-            ["a/gated", "a/absent", "./no/such/folder", str(tmp_path)], server.server_port, tmp_path
+        revision, gated, absent, path, folder = locate(
+            ["a/b@v9", "a/gated", "a/absent", "./no/such/folder", str(tmp_path)], server.server_port, tmp_path
         )
         server.shutdown()
     (offline,) = locate(["a/any"], server.server_port, tmp_path)
     assert "accept its terms" in gated and "check the spelling" in absent and "check the spelling" in path
-    assert "no config.json" in folder and "cannot be reached" in offline
+    assert (
+        "has no revision 'v9'" in revision and "no config.json" in folder and "cannot be reached" in offline
+    )
 
 
 def test_importing_does_not_load_optional_libraries():
     script = "import sys, circutils.running.cli; assert 'torch' not in sys.modules\n"
     script += "import circutils; circutils.patch; assert 'transformer_lens' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_truncated_weights_are_named(checkpoint, tmp_path):
+    weights = shutil.copytree(checkpoint, tmp_path / "copy") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(cu.InputError, match="cut short"):
+        cu.load_model(weights.parent)
+
+
+def test_loading_asks_for_no_code_from_the_hub(checkpoint, monkeypatch):
+    load, asked = transformers.AutoModelForCausalLM.from_pretrained, {}
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM,
+        "from_pretrained",
+        lambda *a, **options: asked.update(options) or load(*a, **options),
+    )
+    cu.load_model(checkpoint)
+    assert (asked["use_kernels"], asked["trust_remote_code"], asked["use_safetensors"]) == (
+        False,
+        False,
+        True,
+    )
+
+
+def test_pickled_weights_are_replaced_by_the_hubs_conversion_of_the_same_ones(monkeypatch):
+    blobs = {"main": "new", "refs/pr/1": "old", "refs/pr/2": "new", "refs/pr/45": "new"}
+    authors = {"refs/pr/1": "SFconvertbot", "refs/pr/2": "someone", "refs/pr/45": "SFconvertbot"}
+
+    def fetch(repository, name, revision):
+        if name != "config.json":
+            raise errors.EntryNotFoundError(name)
+        return f"snapshots/commit-{revision[8:]}/config.json"
+
+    hub = SimpleNamespace(
+        model_info=lambda _, revision, **__: SimpleNamespace(
+            siblings=[SimpleNamespace(rfilename="pytorch_model.bin", blob_id=blobs[revision])]
+        ),
+        get_repo_discussions=lambda *_, **__: [
+            SimpleNamespace(author=a, git_reference=r) for r, a in authors.items()
+        ],
+    )
+    monkeypatch.setattr(checkpoints, "HfApi", lambda: hub)
+    monkeypatch.setattr(checkpoints, "hf_hub_download", fetch)
+    assert checkpoints.weights_commit("a/b", "main") == "commit-45"
+    del authors["refs/pr/45"]
+    with pytest.raises(cu.InputError, match="pickles are never read"):
+        checkpoints.weights_commit("a/b", "main")
+
+
+def test_tests_are_skipped_only_where_the_hub_cannot_be_reached(tmp_path):
+    with pytest.raises(cu.InputError, match="no config"):
+        download(tmp_path)

@@ -154,7 +154,7 @@ def thinned(public_data):
 @pytest.fixture
 def run_small(tokenizer, tmp_path, monkeypatch, thinned):
     """Runs a study and its summary in this process. Figures are built but not rendered, which is most of the cost."""
-    monkeypatch.setattr("circutils.running.kernel.execute", execute_in_process)
+    monkeypatch.setattr("circutils.running.runner.execute", execute_in_process)
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: plt.close(figure))
     for name, load in thinned.items():
         monkeypatch.setattr(datasets, name, load)

@@ -80,6 +80,7 @@ def set_attention(
         list(runs.values()),
         labels,
         "Attention editing",
+        1,
         metric,
         batch_size,
     )
@@ -93,7 +94,7 @@ def disable_heads(
     metric: MetricLike | None = None,
     batch_size: int | None = None,
 ) -> Scores:
-    """M(edited) − M(unedited), when each head or set of heads attends equally to all that it can see, at every token."""
+    """M(unedited) − M(edited), when each head or set attends equally to all that it can see: positive helps the answer."""
     sets, relations = component_sets(model, components), {"a": Relation("all", "all")}
     if isinstance(model, Translator):
         source = aligned_rows(model, items).source_ids.map(lambda ids: tuple(range(len(ids))))
@@ -108,7 +109,15 @@ def disable_heads(
     kinds = sorted({heads[0][0] for heads in sets.values()})
     runs = [Run(kinds.index(heads[0][0]), heads, None) for heads in sets.values()]
     return _edit(
-        model, items, [relations[k] for k in kinds], runs, list(sets), "Disabling heads", metric, batch_size
+        model,
+        items,
+        [relations[k] for k in kinds],
+        runs,
+        list(sets),
+        "Disabling heads",
+        -1,
+        metric,
+        batch_size,
     )
 
 
@@ -154,6 +163,7 @@ def _edit(
     runs: list[Run],
     labels: Any,
     method: str,
+    sign: int,
     metric: MetricLike | None,
     batch_size: int | None,
 ) -> Scores:
@@ -167,4 +177,4 @@ def _edit(
             resolved.name,
             decoders.sweep(model, items, resolved, relations, runs, batch_size),
         )
-    return Scores.from_runs(labels, items.index, before, after, 1, method, name, model.name)
+    return Scores.from_runs(labels, items.index, before, after, sign, method, name, model.name)

@@ -19,7 +19,7 @@ from circutils.methods.edges.selection import Ranking
 from circutils.models.model import Model
 from circutils.results.circuit_files import read_circuit
 from circutils.results.scores import Scores
-from circutils.stats import bootstrap
+from circutils.stats import bootstrap, ratio
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
@@ -76,7 +76,7 @@ def evaluate_circuits(
         )
     rows = []
     for mask, value, kl in zip(masks, values[2:], kls[2:], strict=True):
-        share = bootstrap(full - value if knockout else value - empty, full - empty, statistic=_ratio)
+        share = bootstrap(full - value if knockout else value - empty, full - empty, statistic=ratio)
         error = np.abs(value - full).mean() / abs(gap)
         rows.append(
             Faithfulness(
@@ -89,10 +89,6 @@ def evaluate_circuits(
             )
         )
     return pd.DataFrame(rows, pd.Index(list(circuits)), Faithfulness._fields)
-
-
-def _ratio(a: np.ndarray, b: np.ndarray, axis: int = -1) -> np.ndarray:
-    return a.mean(axis) / b.mean(axis)
 
 
 def measure_masks(task: Task, paired: Paired, masks: Any, metrics: Sequence[Metric]) -> np.ndarray:

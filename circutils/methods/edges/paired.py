@@ -1,5 +1,6 @@
 """Batches of pairs with both runs recorded: what every edge method starts from."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -16,8 +17,8 @@ from circutils.engine.metrics import MetricLike, Readout, as_metric
 from circutils.engine.positions import dropped_rows
 from circutils.engine.replay import finite, record_run
 from circutils.engine.sweeps import batches, progress
-from circutils.engine.tokens import tokenize
-from circutils.errors import InputError, choose
+from circutils.engine.tokens import Example, tokenize
+from circutils.errors import InputError, choose, listing
 from circutils.io.pairs import read_pairs
 from circutils.io.tables import Table
 from circutils.methods.edges.states import State, added_up, recorded, traced
@@ -60,6 +61,8 @@ class Task:
         self.dropped = dropped_rows(examples, fits, unequal)
         self.table: pd.DataFrame = table[fits]
         self.examples = list(compress(examples, fits))
+        if ablation == "mean":
+            _refuse_means_of_one(self.examples)
         self.model, self.graph, self.ablation = model, Graph.of(model), ablation
         self.wirings = [Wiring(model, block) for block in model.blocks()]
         self._means: dict[int, dict[int, Tensor]] = {}
@@ -159,3 +162,12 @@ class Task:
                     means[stage] = means.get(stage, 0) + value.float().sum(0) / len(alike)
             self._means[length] = means
         return self._means[length]
+
+
+def _refuse_means_of_one(examples: list[Example]) -> None:
+    lengths = Counter(map(len, {e.corrupt for e in examples}))
+    if alone := [e.row for e in examples if lengths[len(e.corrupt)] < 2]:
+        raise InputError(
+            f"Rows {listing(alone)} have the only corrupt prompt of their length, so there is no mean to take: "
+            "add others of that length, or leave these out."
+        )

@@ -16,6 +16,7 @@ from circutils.models.components import Components, component_sets
 from circutils.models.model import Model
 from circutils.results.graph import Graph
 from circutils.results.scores import Scores
+from circutils.sites import standard
 
 
 def patch_edges(
@@ -91,7 +92,7 @@ def patch_paths(
     """
     graph = Graph.of(model)
     into = np.zeros(len(graph.destinations), dtype=bool)
-    for name in [receivers] if isinstance(receivers, str) else receivers:
+    for name in map(standard, [receivers] if isinstance(receivers, str) else receivers):
         head, _, kind = name.partition("<")
         if name in graph.destinations:
             into[graph.destinations.index(name)] = True
@@ -101,7 +102,7 @@ def patch_paths(
             raise unknown("receiver", name, graph.destinations)
     sets = {
         label: graph.names(graph.edges & into[:, None] & np.isin(graph.sources, names))
-        for label, names in component_sets(model, senders).items()
+        for label, names in component_sets(model, senders, also=["input"]).items()
     }
     return replace(
         patch_edges(model, pairs, sets, direction, **options), method=f"Path patching ({direction})"

@@ -19,7 +19,7 @@ from circutils.errors import InputError, listing
 from circutils.io.pairs import Prompts, read_prompts
 from circutils.methods.tuning.optimising import Schedule, optimise
 from circutils.methods.tuning.trainees import Trainee
-from circutils.methods.tuning.updates import Update, probe
+from circutils.methods.tuning.updates import Update, probe, updates_in
 from circutils.models import kernels
 from circutils.models.components import component_sets
 from circutils.models.model import Model
@@ -78,7 +78,7 @@ def tune(
 
     losses = optimise(trainee, len(examples), parts, schedule)
     notes = {"shortened": int(table.shortened.eq(True).sum())} if "shortened" in table else {}
-    return Update(trainee.deltas(), base, model.name, method, losses, notes)
+    return Update(trainee.deltas(), base, model.name, method, losses, notes, updates_in(model))
 
 
 def _choose(

@@ -21,7 +21,7 @@ from circutils.methods.translation.scoring import passes
 from circutils.methods.translation.trees import pad
 from circutils.methods.tuning.optimising import Schedule, optimise
 from circutils.methods.tuning.trainees import Trainee
-from circutils.methods.tuning.updates import Update, probe
+from circutils.methods.tuning.updates import Update, probe, updates_in
 from circutils.models.kernels import reroute
 from circutils.models.model import Translator
 from circutils.models.precision import autocast
@@ -87,7 +87,14 @@ def tune_attention(
         losses += optimise(
             trainee, len(rows), partial(_losses, model, sublayers[place], seen, mass, rows), schedule
         )
-    return Update(trainee.deltas(), probe(model), model.name, f"attention of {len(heads)} heads", losses)
+    return Update(
+        trainee.deltas(),
+        probe(model),
+        model.name,
+        f"attention of {len(heads)} heads",
+        losses,
+        after=updates_in(model),
+    )
 
 
 def _place(head: str) -> tuple[str, int]:
@@ -188,4 +195,4 @@ def tune_translation(
             yield mean * int(scored.sum()) / total
 
     losses = optimise(trainee, len(items), loss, schedule)
-    return Update(trainee.deltas(), probe(model), model.name, "full", losses)
+    return Update(trainee.deltas(), probe(model), model.name, "full", losses, after=updates_in(model))

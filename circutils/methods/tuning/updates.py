@@ -1,10 +1,12 @@
 """What a fine-tune changed: apply it for a while, save it small, or save the whole tuned model."""
 
+import hashlib
 import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +18,12 @@ from torch import Tensor
 from circutils.errors import InputError
 from circutils.io.files import replacing
 from circutils.io.formats import read_tensors
+from circutils.models.edited import Edited
 from circutils.models.model import Model, stand_in
 from circutils.models.precision import rounded
 
-FORMAT = 1
+FORMAT = 2
+_APPLIED = "circutils_updates"  # in a model's config, which is copied and saved with its weights
 
 
 class Delta(NamedTuple):
@@ -50,32 +54,56 @@ class Update:
     method: str
     losses: list[float]  # of each step
     notes: dict[str, Any] = field(default_factory=dict)
+    after: list[str] | None = None  # the `key` of each update that the base model had; format 1 does not say
+
+    @cached_property
+    def key(self) -> str:
+        """Tells this update from any other, in memory and on disk."""
+        digest = hashlib.sha256()
+        for name, delta in sorted(self.deltas.items()):
+            digest.update(name.encode() + torch.atleast_2d(delta.values)[:8].contiguous().numpy().tobytes())
+        digest.update(json.dumps(self.losses).encode())
+        return digest.hexdigest()[:16]
 
     @property
     def n_parameters(self) -> int:
         """The numbers that were trained, each counted once even if several heads share it."""
         return sum(t.numel() for d in self.deltas.values() for t in (d.values, d.right) if t is not None)
 
-    @contextmanager
-    def applied(self, model: Model) -> Iterator[Model]:
+    def applied(self, model: Model) -> Edited:
         """Inside the context, `model` is the tuned model, for circutils and for plain transformers alike.
 
         Changed parameters are swapped for copies, so the base weights are never written to.
         """
-        parameters, found = dict(model.module.named_parameters()), probe(model)
+        return Edited(model, partial(self._swapped_in, model))
+
+    @contextmanager
+    def _swapped_in(self, model: Model) -> Iterator[None]:
+        parameters, earlier = dict(model.module.named_parameters()), updates_in(model)
+        if self.key in earlier:
+            raise InputError(
+                f"This update is already in {model.name}: apply it to the model that it was trained on."
+            )
+        found = probe(model)
         # Equal in bfloat16, so that the dtype in which a model is loaded does not matter.
         same = found.shape == self.probe.shape and (found != self.probe).float().mean() < 0.1
-        if not same or not self.deltas.keys() <= parameters.keys():
+        if not same or self.after not in (None, earlier) or not self.deltas.keys() <= parameters.keys():
             raise InputError(
                 f"This update was trained on other weights than {model.name} has now: load {self.model}, "
-                "and first apply any update that it was trained on top of."
+                "and first apply just the updates that it was trained on top of."
             )
         originals = {name: parameters[name].data for name in self.deltas}
+        config = vars(model.module.config)
         try:
-            for name, delta in self.deltas.items():
-                parameters[name].data = delta.added_to(originals[name])
-            yield model
+            config[_APPLIED] = [*earlier, self.key]
+            with torch.inference_mode(False):
+                for name, delta in self.deltas.items():
+                    parameters[name].data = delta.added_to(originals[name])
+            yield
         finally:
+            config[_APPLIED] = earlier
+            if not earlier:
+                del config[_APPLIED]
             for name, original in originals.items():
                 parameters[name].data = original
 
@@ -94,9 +122,11 @@ class Update:
             for part, tensor in delta._asdict().items()
             if tensor is not None
         }
-        header = {"format": FORMAT} | {k: getattr(self, k) for k in ("model", "method", "losses", "notes")}
-        with replacing(path) as partial:
-            save_file(tensors, partial, {"circutils.update": json.dumps(header)})
+        header = {"format": FORMAT} | {
+            k: getattr(self, k) for k in ("model", "method", "losses", "notes", "after")
+        }
+        with replacing(path) as unfinished:
+            save_file(tensors, unfinished, {"circutils.update": json.dumps(header)})
 
     def save_pretrained(self, model: Model, folder: str | PathLike[str]) -> None:
         """Write the tuned model and its tokenizer as an ordinary checkpoint, to a new or empty folder."""
@@ -115,6 +145,10 @@ class Update:
         losses = f", loss {self.losses[0]:.3g} to {self.losses[-1]:.3g}" if self.losses else ""
         cut = f", {self.notes['shortened']} texts shortened" if self.notes.get("shortened") else ""
         return f"Update({self.method} of {self.model}: {self.n_parameters:,} parameters, {len(self.losses)} steps{losses}{cut})"
+
+
+def updates_in(model: Model) -> list[str]:
+    return list(getattr(model.module.config, _APPLIED, []))
 
 
 def probe(model: Model) -> Tensor:

@@ -43,7 +43,8 @@ def test_circuits_of_any_density_match_the_slow_run(any_model, ablation):
 
 
 def test_mean_ablation_averages_corrupt_prompts_of_one_length(any_model):
-    rows, edges = tiny.pairs(8), all_edges(any_model)
+    rows, edges = tiny.pairs(4), all_edges(any_model)
+    rows += [row | {"clean": row["corrupt"], "corrupt": row["clean"]} for row in rows]  # two of each length
     circuit, expected = random.Random(1).sample(edges, len(edges) // 3), 0
     for row in rows:
         alike = [
