@@ -13,7 +13,8 @@ lazy from circutils.methods.ablation import ablate, scale
 lazy from circutils.methods.activations import mean_activations, measure, measure_all, record
 lazy from circutils.methods.attention.methods import disable_heads, read_attention, set_attention
 lazy from circutils.methods.attention.relations import RELATIONS, Relation
-lazy from circutils.methods.decomposition import decompose, label_means
+lazy from circutils.methods.attribution import attribute, head_saliency
+lazy from circutils.methods.decomposition.relevance import decompose, label_means
 lazy from circutils.methods.edges.attribution import attribute_edges, node_scores
 lazy from circutils.methods.edges.controls import control_circuits
 lazy from circutils.methods.edges.evaluation import (
@@ -27,9 +28,10 @@ lazy from circutils.methods.edges.learning import learn_circuit, learn_edges
 lazy from circutils.methods.edges.patching import patch_edges, patch_paths
 lazy from circutils.methods.edges.selection import select_circuit
 lazy from circutils.methods.labels import Classifier, read_labelled
-lazy from circutils.methods.patching import patch, patch_positions
-lazy from circutils.methods.saliency import direct_logits, head_saliency
+lazy from circutils.methods.lenses import direct_logits, logit_lens, top_tokens
+lazy from circutils.methods.patching import intervene, patch, patch_positions
 lazy from circutils.methods.siblings import in_turn
+lazy from circutils.methods.side_effects import side_effects
 lazy from circutils.methods.steering import generate, steer, steered, steering_vectors
 lazy from circutils.methods.translation.alignment import align
 lazy from circutils.methods.translation.generation import bleu, translate
@@ -64,6 +66,7 @@ __all__ = [
     "Update",
     "ablate",
     "align",
+    "attribute",
     "attribute_edges",
     "bleu",
     "contrast",
@@ -81,6 +84,7 @@ __all__ = [
     "head_saliency",
     "hook_name",
     "in_turn",
+    "intervene",
     "knockout",
     "label_means",
     "learn_circuit",
@@ -89,6 +93,7 @@ __all__ = [
     "load_model",
     "load_scores",
     "load_update",
+    "logit_lens",
     "mean_activations",
     "measure",
     "measure_all",
@@ -112,6 +117,7 @@ __all__ = [
     "select_circuit",
     "set_attention",
     "short_name",
+    "side_effects",
     "similarity",
     "split_pairs",
     "stats",
@@ -122,6 +128,7 @@ __all__ = [
     "token_ids",
     "token_mass",
     "top_token_in",
+    "top_tokens",
     "translate",
     "tune",
     "tune_attention",

@@ -182,7 +182,7 @@ def random_controls(
     disjoint: bool = False,
     seed: int = 0,
 ) -> list[list[str]]:
-    """Up to `n` different random sets of the circuit's size, with as many heads and MLPs as it has.
+    """Up to `n` different random sets of the circuit's size, with as many of each kind as it has.
 
     No set is drawn twice and none is the circuit, so a circuit of one MLP in 30 gets 29 controls:
     repeats would make its p-value look smaller than the evidence allows. Sets may overlap the circuit,

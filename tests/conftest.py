@@ -27,6 +27,16 @@ def any_model(request, tokenizer):
     return cu.load_model(tiny.module(request.param, len(tokenizer)), tokenizer=tokenizer)
 
 
+@pytest.fixture(params=[name for name in tiny.ARCHITECTURES if name not in tiny.WITHOUT_EDGES])
+def edge_model(request, tokenizer):
+    return cu.load_model(tiny.module(request.param, len(tokenizer)), tokenizer=tokenizer)
+
+
+@pytest.fixture(params=[name for name in tiny.ARCHITECTURES if name not in tiny.WITHOUT_DECOMPOSITION])
+def decomposable(request, tokenizer):
+    return cu.load_model(tiny.module(request.param, len(tokenizer)), tokenizer=tokenizer)
+
+
 @pytest.fixture
 def model(tokenizer):
     return cu.load_model(tiny.module("llama", len(tokenizer)), tokenizer=tokenizer)

@@ -1,25 +1,49 @@
 """The slow, obvious versions: one unpadded prompt at a time through the model's own forward, with hooks."""
 
+import re
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 
+import tiny_translators
 import torch
 
 
 @lru_cache
 def site(model, name):
-    """The module whose input (a head) or output (an MLP) holds a component, and the component's slice."""
-    layer = int(name[1:].split(".")[0])
+    """The module whose input or output holds a component, whether it is the input, and the component's features."""
+    layer = int(re.search(r"\d+", name)[0])
     modules = {k: m for k, m in model.module.named_modules() if "vision" not in k}
 
     def find(*endings):
-        return next(m for ending in endings for k, m in modules.items() if k.endswith(f".{layer}.{ending}"))
+        return next(m for ending in endings for k, m in modules.items() if k.endswith(f".{layer}{ending}"))
 
+    if name[0] == "r":
+        return (
+            model.part("final_norm") if layer == model.n_layers else model.part("blocks")[layer],
+            True,
+            slice(None),
+        )
+    if neuron := re.search(r"\.n(\d+)", name):
+        down = find(".mlp.c_proj", ".mlp.down_proj", ".mlp.fc2", ".mlp.dense_4h_to_h")
+        return down, True, slice(int(neuron[1]), int(neuron[1]) + 1)
     if name[0] == "m":
-        return find("post_feedforward_layernorm", "mlp"), slice(None)
-    out = find("attn.c_proj", "self_attn.o_proj", "self_attn.dense", "attention.dense")
-    head, width = int(name.split("h")[1]), getattr(out, "in_features", model.width) // model.n_heads
-    return out, slice(head * width, (head + 1) * width)
+        return find(".post_feedforward_layernorm", ".mlp"), False, slice(None)
+    out = find(".attn.c_proj", ".self_attn.o_proj", ".self_attn.dense", ".attention.dense")
+    unit, width = (
+        int(re.search(r"\.(?:h|kv)(\d+)", name)[1]),
+        getattr(out, "in_features", model.width) // model.n_heads,
+    )
+    if name[-1].isdigit():
+        return out, True, slice(unit * width, (unit + 1) * width)
+    kind, groups = "qkv".index(name[-1]), getattr(model.config, "num_key_value_heads", model.n_heads)
+    if model.config.model_type == "gpt_neox":
+        module, unit = find(".query_key_value", ".attention.query_key_value"), 3 * unit + kind
+    elif model.config.model_type in ("gpt2", "phi3"):
+        module = find(".attn.c_attn", ".self_attn.qkv_proj")
+        unit += [0, model.n_heads, model.n_heads + groups][kind]
+    else:
+        module = find(f".self_attn.{name[-1]}_proj")
+    return module, False, slice(unit * width, (unit + 1) * width)
 
 
 @contextmanager
@@ -27,17 +51,19 @@ def hooked(model, names, edit):
     """`edit(name, activation)` may change each [tokens, width] activation in place."""
     with ExitStack() as stack:
         for name in names:
-            module, part = site(model, name)
+            if name.endswith("pattern"):
+                stack.enter_context(tiny_translators.on_pattern(model, name, partial(edit, name)))
+                continue
+            module, is_input, part = site(model, name)
+            scale = getattr(model.config, "residual_multiplier", 1) if name[0] == "m" and not is_input else 1
 
-            def hook(_, args, out=None, name=name, part=part):
-                value = (args[0] if out is None else out).clone()
+            def hook(_, args, out=None, name=name, part=part, scale=scale):
+                value = (args[0] if out is None else out) * scale
                 edit(name, value[0, :, part])
-                return value
+                return (value, *args[1:]) if out is None else value / scale
 
             stack.enter_context(
-                module.register_forward_hook(hook)
-                if name[0] == "m"
-                else module.register_forward_pre_hook(hook)
+                module.register_forward_pre_hook(hook) if is_input else module.register_forward_hook(hook)
             )
         yield
 
@@ -78,9 +104,9 @@ def where(positions, length, start=0):
 
 
 @lru_cache
-def unedited(model, prompt, other, answer, distractor):
+def unedited(model, prompt, other, answer, distractor, more):
     """The metric on `prompt`, and every activation on `other` before each answer's end: once for all edits."""
-    names = [f"m{i}" for i in range(model.n_layers)]
+    names = [*more, *(f"m{i}" for i in range(model.n_layers))]
     names += [f"a{i}.h{h}" for i in range(model.n_layers) for h in range(model.n_heads)]
     tails = {tuple(ids(model, text)[:-1]) for text in (answer, distractor)}
     stored = {tail: activations(model, [*ids(model, other), *tail], names) for tail in tails}
@@ -90,7 +116,8 @@ def unedited(model, prompt, other, answer, distractor):
 def patch(model, row, names, positions, direction):
     side, other = ("corrupt", "clean") if direction == "denoise" else ("clean", "corrupt")
     donor = ids(model, row[other])
-    before, stored = unedited(model, row[side], row[other], row["answer"], row["distractor"])
+    more = tuple(name for name in names if not re.fullmatch(r"a\d+\.h\d+|m\d+", name))
+    before, stored = unedited(model, row[side], row[other], row["answer"], row["distractor"], more)
 
     def edit(name, activation, length, tail):
         activation[where(positions, length)] = stored[tuple(tail)][name][where(positions, len(donor))]

@@ -49,6 +49,8 @@ class Run:
         heads, width = model.n_heads, model.head_width
         groups = getattr(model.config, "num_key_value_heads", heads)
 
+        scale = getattr(model.config, "residual_multiplier", 1)
+
         def find(*names):
             return next((modules[name] for name in names if name in modules), None)
 
@@ -58,14 +60,19 @@ class Run:
         before(norm, lambda x: streams.update(attention=x))
         before(mlp_norm, lambda x: streams.update(mlp=x))
         before(block.mlp, lambda _: mlp_norm.forward(self.private(f"m{layer}", streams["mlp"])))
-        after(slow.site(model, f"m{layer}")[0], lambda m, x, out: self.outputs.update({f"m{layer}": out}))
+        after(
+            slow.site(model, f"m{layer}")[0],
+            lambda m, x, out: self.outputs.update({f"m{layer}": scale * out}),
+        )
 
         def project(name):
             def hook(module, x, out):
                 slots = []
                 for at in range(out.shape[-1] // width):
-                    if name.endswith("c_attn"):
-                        kind, head = "qkv"[at // heads], at % heads
+                    if name.endswith(("c_attn", "qkv_proj")):
+                        kind, head = (
+                            ("q", at) if at < heads else ("kv"[(at - heads) // groups], (at - heads) % groups)
+                        )
                     else:
                         kind, head = ("qkv"[at % 3], at // 3) if name.endswith("value") else (name[-6], at)
                     unit = "h" if kind == "q" or groups == heads else "kv"
@@ -89,7 +96,7 @@ class Run:
                         * (1 + post_norm.weight)
                         / (out.square().mean(-1, keepdim=True) + post_norm.eps).sqrt()
                     )
-                self.outputs[f"a{layer}.h{head}"] = written
+                self.outputs[f"a{layer}.h{head}"] = scale * written
 
         after(slow.site(model, f"a{layer}.h0")[0], split)
 

@@ -33,6 +33,12 @@ _SIZE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "nu
 _GROUPED = _SIZE | {"num_key_value_heads": 2}
 _WINDOWS = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 _GEMMA = _GROUPED | _WINDOWS | {"head_dim": 16, "query_pre_attn_scalar": 7, "final_logit_softcapping": 1.0}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
 _CONFIGS = {
     "gpt2": (
         hf.GPT2Config,
@@ -52,8 +58,30 @@ _CONFIGS = {
     "phi_qk_norm": (hf.PhiConfig, _SIZE | {"qk_layernorm": True}),
     "gpt_neox": (hf.GPTNeoXConfig, _SIZE),
     "gpt_neox_serial": (hf.GPTNeoXConfig, _SIZE | {"use_parallel_residual": False}),
+    "gemma": (hf.GemmaConfig, _GROUPED | {"head_dim": 16}),
+    "ministral": (hf.MinistralConfig, _GROUPED | _WINDOWS | {"head_dim": 8}),
+    "starcoder2": (hf.Starcoder2Config, _GROUPED | {"sliding_window": 3}),
+    "stablelm": (hf.StableLmConfig, _GROUPED | {"use_qkv_bias": True}),
+    "stablelm_parallel": (
+        hf.StableLmConfig,
+        _GROUPED | {"use_parallel_residual": True, "qk_layernorm": True},
+    ),
+    "smollm3": (hf.SmolLM3Config, _GROUPED | {"no_rope_layers": [1, 0, 1]}),
+    "granite": (hf.GraniteConfig, _GROUPED | _GRANITE),
+    "phi3": (hf.Phi3Config, _GROUPED | {"sliding_window": 5, "partial_rotary_factor": 0.5}),
+    "olmo2": (hf.Olmo2Config, _GROUPED),
+    "olmo3": (hf.Olmo3Config, _GROUPED | _WINDOWS),
+    "qwen3_moe": (
+        hf.Qwen3MoeConfig,
+        _GROUPED
+        | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [0]},
+    ),
+    "mixtral": (hf.MixtralConfig, _GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2}),
 }
 ARCHITECTURES = list(_CONFIGS)
+EXPERTS = ["qwen3_moe", "mixtral"]
+WITHOUT_EDGES = ["olmo2", "olmo3"]
+WITHOUT_DECOMPOSITION = [*EXPERTS, *WITHOUT_EDGES, "stablelm_parallel"]
 
 
 def module(name, vocabulary, seed=0, **changes):

@@ -118,6 +118,9 @@ def _attention(
             elif 0 < len(chosen) < seen.sum():
                 rest = seen.clone().index_fill_(0, torch.tensor(chosen), False)
                 row[rest], row[chosen] = (1 - mass) * scores[0, head, i, rest].softmax(-1), mass / len(chosen)
+    for head, change in getattr(module, "changes", ()):
+        pattern = pattern.clone()
+        change(pattern[0, head])
     module.pattern = pattern[0]
     return (pattern @ value).transpose(1, 2).contiguous(), pattern
 
@@ -128,10 +131,8 @@ AttentionMaskInterface.register("edited", eager_mask)
 
 def attention_module(lm, head):
     layer = int(head[1:].split(".")[0])
-    projection = (
-        lm.blocks()[layer].out
-        if head[0] == "a"
-        else next(s.out for s in lm.sublayers() if (s.kind, s.layer) == (head[0], layer))
+    projection = next(
+        block.out for block in lm.every_block() if (block.stack, block.layer) == (head[0], layer)
     )
     return next(module for module in lm.module.modules() if projection in module.children())
 
@@ -152,6 +153,17 @@ def edited(lm, heads=(), queries=(), keys=(), mass=None):
         attention_module(lm, head).edits = ()
     for config, name in zip(configs, before, strict=True):
         config._attn_implementation = name
+
+
+@contextmanager
+def on_pattern(lm, name, change):
+    """`change` gets one head's pattern, [queries, keys], in the model's own forward pass, and may write into it."""
+    module = attention_module(lm, name)
+    before = getattr(module, "changes", [])
+    module.changes = [*before, (int(name.split(".")[1][1:]), change)]
+    with edited(lm):
+        yield
+    module.changes = before
 
 
 def score(lm, item, candidate):

@@ -6,7 +6,7 @@ many answers are scored after it.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -15,8 +15,11 @@ from torch import Tensor
 from circutils.engine.positions import Selection
 from circutils.engine.tokens import Example, Ids
 from circutils.errors import InputError
+from circutils.models import memory
+from circutils.models.model import Model
 
 PADDING, PROMPT = -1, 0
+_MOST_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -26,25 +29,50 @@ class Tokens:
     ids: Tensor
     positions: Tensor
     branches: Tensor
+    source: Tokens | None = None  # what a translation model's encoder reads
+
+    @classmethod
+    def of(cls, prompts: Sequence[Ids]) -> Tokens:
+        """Prompts, padded on the left."""
+        width = max(map(len, prompts))
+        ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts])
+        positions = torch.arange(width) - torch.tensor([[width - len(prompt)] for prompt in prompts])
+        return cls(ids, positions.clamp(min=0), torch.where(positions < 0, PADDING, PROMPT))
 
     @property
     def width(self) -> int:
         return self.ids.shape[1]
 
     def __getitem__(self, columns: slice) -> Tokens:
-        return Tokens(self.ids[:, columns], self.positions[:, columns], self.branches[:, columns])
+        return Tokens(
+            self.ids[:, columns], self.positions[:, columns], self.branches[:, columns], self.source
+        )
 
     def stack(self) -> Tensor:
         return torch.stack([self.ids, self.positions, self.branches])
 
     def __add__(self, other: Tokens) -> Tokens:
-        return Tokens(*torch.cat([self.stack(), other.stack()], dim=2))
+        ids, positions, branches = torch.cat([self.stack(), other.stack()], dim=2)
+        return Tokens(ids, positions, branches, self.source)
 
-    def sees(self, keys: Tokens, window: int | None) -> Tensor:
-        """Which of `keys` each of these tokens may attend to: [rows, columns, key columns]."""
-        branch, back = keys.branches[:, None], self.positions[:, :, None] - keys.positions[:, None]
-        visible = ((branch == PROMPT) | (branch == self.branches[:, :, None])) & (back >= 0)
-        return visible & (back < window) if window else visible
+    def sees(self, keys: Tokens) -> Tensor:
+        """Which of `keys` each of these tokens may attend to in a decoder: [rows, columns, key columns]."""
+        branch = keys.branches[:, None]
+        on_path = (branch == PROMPT) | (branch == self.branches[:, :, None])
+        return on_path & (keys.positions[:, None] <= self.positions[:, :, None])
+
+    def mask(self, selections: Sequence[Selection], reads: int = 1) -> Tensor:
+        """The selected columns, [rows, columns], where the prompts end `reads` from the right."""
+        mask = (self.branches != PADDING).numpy()
+        end, lengths = self.width - reads + 1, (self.branches == PROMPT).sum(1).tolist()
+        for row, (selection, length) in enumerate(zip(selections, lengths, strict=True)):
+            start = end - length
+            if isinstance(selection, slice):
+                mask[row, : start + selection.start] = False
+            else:
+                mask[row] = False
+                mask[row, [end + i if i < 0 else start + i for i in selection]] = True
+        return torch.from_numpy(mask)
 
 
 class Batch:
@@ -74,30 +102,35 @@ class Batch:
         self.sides = torch.from_numpy(sides)
 
     def tokens(self, prompts: Sequence[Ids]) -> Tokens:
-        """One prompt for each row, followed by that row's answers."""
-        width, padding, rows = max(map(len, prompts)), [(0, 0, PADDING)], []
-        for prompt, example in zip(prompts, self.examples, strict=True):
-            row = padding * (width - len(prompt)) + [(token, i, PROMPT) for i, token in enumerate(prompt)]
-            for branch, stem in enumerate(_stems(example), 1):
-                row += [(token, i, branch) for i, token in enumerate(stem, len(prompt))]
-            rows.append(row + padding * (width + self.reads - 1 - len(row)))
-        return Tokens(*torch.tensor(rows).permute(2, 0, 1))
+        """One prompt for each row, followed by that row's answers.
 
-    def mask(self, tokens: Tokens, selections: Sequence[Selection]) -> Tensor:
-        """The selected columns of `tokens`, [rows, columns]."""
-        mask, end = tokens.branches != PADDING, tokens.width - self.reads + 1
-        lengths = (tokens.branches == PROMPT).sum(1).tolist()
-        for row, (selection, length) in enumerate(zip(selections, lengths, strict=True)):
-            if isinstance(selection, slice):
-                mask[row, : end - length + selection.start] = False
-            else:
-                mask[row] = False
-                mask[row, [end + i if i < 0 else end - length + i for i in selection]] = True
-        return mask
+        A translation model's prompts are its sources, and its answers follow the decoder's opening.
+        """
+        source = None
+        if self.examples[0].opening:
+            source, prompts = Tokens.of(prompts), [e.opening for e in self.examples]
+        tokens = replace(Tokens.of(prompts), source=source)
+        if self.reads == 1:
+            return tokens
+        rows = []
+        for prompt, example in zip(prompts, self.examples, strict=True):
+            row = [
+                (token, position, branch)
+                for branch, stem in enumerate(_stems(example), 1)
+                for position, token in enumerate(stem, len(prompt))
+            ]
+            rows.append(row + [(0, 0, PADDING)] * (self.reads - 1 - len(row)))
+        ids, positions, branches = torch.tensor(rows).permute(2, 0, 1)
+        return tokens + Tokens(ids, positions, branches)
 
     def columns_from_first(self, mask: Tensor) -> int:
         """How many columns there are from the first that is selected or read to the last."""
         return max(self.reads, int(mask.any(0).cumsum(0).count_nonzero()))
+
+
+def columns(example: Example) -> int:
+    """How wide the example's row is, with its longer prompt."""
+    return max(len(example.clean), len(example.corrupt)) + len(example.opening) + read_columns(example) - 1
 
 
 def read_columns(example: Example) -> int:
@@ -116,11 +149,11 @@ def row_limit(batch_size: int | None, default: int) -> int:
 
 
 def group(
-    lengths: Sequence[int], costs: Sequence[float], most_tokens: int, most_rows: int
+    lengths: Sequence[float], costs: Sequence[float], most_tokens: int, most_rows: int
 ) -> Iterator[list[int]]:
-    """Indices in batches of similar cost. A batch costs what its dearest row costs, for every row."""
+    """Indices in batches of similar cost. A batch costs what its most expensive row costs, for every row."""
     rows: list[int] = []
-    width, needed = 0, 0.0
+    width, needed = 0.0, 0.0
     for i in sorted(range(len(costs)), key=costs.__getitem__):
         width = max(width, lengths[i])
         full = len(rows) >= most_rows or (len(rows) + 1) * width > most_tokens
@@ -131,3 +164,12 @@ def group(
         rows.append(i)
         needed += costs[i]
     yield rows
+
+
+def batches(
+    model: Model, lengths: Sequence[float], batch_size: int | None, costs: Sequence[float] | None = None
+) -> list[list[int]]:
+    """Row numbers in batches that fit the memory budget."""
+    return list(
+        group(lengths, costs or lengths, memory.batch_tokens(model), row_limit(batch_size, _MOST_ROWS))
+    )

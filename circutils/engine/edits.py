@@ -1,105 +1,100 @@
-"""One form for every intervention: at chosen components and tokens, a ← keep · a + gain · value."""
+"""An edit: some sites, the tokens where it applies, and a change."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from circutils.engine.changes import Change
 from circutils.errors import InputError, listing
-from circutils.models.components import component_sets
+from circutils.models.components import name_of, shapes, site_sets
 from circutils.models.model import Model
-from circutils.sites import parse
+from circutils.sites import Point, Site, Start, in_source
 
-
-class Activations(NamedTuple):
-    """For each layer, heads' outputs z and the MLP's output, as [rows, columns, units, unit width].
-
-    An MLP is one unit. Rows and columns may have size 1, for a value that is the same everywhere.
-    """
-
-    heads: list[Tensor]
-    mlps: list[Tensor]
-
-    @classmethod
-    def from_vectors(
-        cls, model: Model, vectors: Mapping[str, Tensor], needed: Iterable[Iterable[str]] = ()
-    ) -> Activations:
-        """Vectors by component name, with zeros for the rest. The sets in `needed` must all have one."""
-        if missing := sorted({name for names in needed for name in names} - set(vectors)):
-            raise InputError(
-                f"There is no vector for {listing(missing)}: compute one for every component used."
-            )
-        heads = torch.zeros(model.n_layers, 1, 1, model.n_heads, model.head_width)
-        mlps = torch.zeros(model.n_layers, 1, 1, 1, model.width)
-        constant = cls(list(heads), list(mlps))
-        for name in component_sets(model, list(vectors)) if vectors else ():
-            slot, vector = constant.of(name)[0, 0], torch.as_tensor(vectors[name])
-            if vector.shape != slot.shape:
-                raise InputError(
-                    f"The vector for {name} has shape {tuple(vector.shape)}, not {tuple(slot.shape)}: "
-                    "make it with this model."
-                )
-            slot.copy_(vector.detach())
-        return constant
-
-    def of(self, name: str) -> Tensor:
-        """One component's activation, [rows, columns, width]."""
-        layer, head = parse(name)
-        return self.mlps[layer][:, :, 0] if head is None else self.heads[layer][:, :, head]
+# For a point, what a change gets beside the old activation: [rows or 1, 1, columns or 1, units or 1, width].
+type Others = Callable[[Point], Tensor | None]
 
 
 @dataclass(frozen=True)
-class Edits:
-    """The edits of several copies of one run. Columns are counted back from the last."""
+class Edit:
+    sites: frozenset[Site]
+    change: Change
+    place: Any = None  # its tokens, which differ by row. Edits at one place can share a pass
 
-    members: Tensor  # [copies, layers, heads + 1], the MLP last
-    where: Tensor  # [rows, columns]
-    values: Activations
-    keep: float
-    gain: Tensor  # [rows or 1, copies]
-
-    def __getitem__(self, copies: slice) -> Edits:
-        return replace(self, members=self.members[copies], gain=self.gain[:, copies])
-
-    def heads(self, z: Tensor, layer: int, columns: int) -> Tensor:
-        return self._apply(z, self.members[:, layer, :-1], self.values.heads[layer], columns)
-
-    def mlp(self, out: Tensor, layer: int, columns: int) -> Tensor:
-        return self._apply(out[:, :, None], self.members[:, layer, -1:], self.values.mlps[layer], columns)[
-            :, :, 0
-        ]
-
-    def _apply(self, activation: Tensor, members: Tensor, value: Tensor, columns: int) -> Tensor:
-        """Edit in place. Only the chosen (copy, unit) slots are touched."""
-        copy, unit = members.nonzero(as_tuple=True)
-        if not len(copy):
-            return activation
-        slots = activation.unflatten(1, (-1, columns)).transpose(
-            2, 3
-        )  # [rows, copies, units, columns, width]
-        old = slots[:, copy, unit]
-        value = value[:, -columns:].transpose(1, 2)[:, unit].to(old.device)
-        new = self.keep * old + self.gain[:, copy, None, None].to(old.device) * value
-        slots[:, copy, unit] = torch.where(
-            self.where[:, None, -columns:, None].to(old.device), new.to(old.dtype), old
-        )
-        return activation
+    @cached_property
+    def start(self) -> Start:
+        return min((site.start for site in self.sites), key=Start.order)
 
 
-def membership(model: Model, sets: Sequence[Iterable[str]]) -> Tensor:
-    """Sets of component names as `Edits.members`."""
-    members = torch.zeros(len(sets), model.n_layers, model.n_heads + 1, dtype=torch.bool)
-    cells = members.numpy()
-    for at, names in enumerate(sets):
-        for layer, head in map(parse, names):
-            cells[at, layer, -1 if head is None else head] = True
-    return members
+class Masks(NamedTuple):
+    """A place in one batch, as [rows, columns] of the decoder and of a translation model's source."""
+
+    target: Tensor
+    source: Tensor | None = None
+
+    def of(self, point: Point) -> Tensor:
+        return self.source if self.source is not None and in_source(point) else self.target
 
 
-def first_layers(members: Tensor) -> Tensor:
-    """The first layer that each copy edits; the last layer for a copy that edits nothing."""
-    edited = members.any(-1)
-    edited[:, -1] = True
-    return edited.byte().argmax(-1)
+class Copies:
+    """The edited copies of one pass, in the order in which they join it: one for each edit, all at one place."""
+
+    def __init__(self, edits: Sequence[Edit], masks: Masks, others: Others) -> None:
+        self.starts = [edit.start for edit in edits]
+        self.masks, self.others = masks, others
+        # Sparse, since a dense mask over a model's neurons would take gigabytes.
+        self.slots = defaultdict[Point, dict[Change, list[tuple[int, int]]]](dict)
+        for copy, edit in enumerate(edits):
+            for site in edit.sites:
+                self.slots[site.point].setdefault(edit.change, []).append((copy, site.unit))
+
+    def apply(self, point: Point, value: Tensor, n_copies: int) -> Tensor:
+        """`value`, [rows, copies or 1, columns, units, width], with this point's edits made in a new tensor."""
+        value = value.expand(-1, n_copies, -1, -1, -1).clone()
+        n_rows, _, n_columns, n_units, _ = value.shape
+        row, column = self.masks.of(point)[:, -n_columns:].nonzero().T[..., None]
+        if not len(row):
+            return value
+        column = column - n_columns  # from the right, where runs of different widths line up
+        others = self.others(point)
+        for change, slots in self.slots[point].items():
+            copy, unit = torch.tensor(slots).T
+            other = None
+            if others is not None:
+                own_column = column if others.shape[2] > 1 else 0
+                other = others.expand(n_rows, -1, -1, n_units, -1)[row, 0, own_column, unit].to(value.device)
+            value[row, copy, column, unit] = change(value[row, copy, column, unit], other).to(value.dtype)
+        return value
+
+
+def constants(model: Model, vectors: Mapping[str, Any], needed: Iterable[Site] = ()) -> dict[Point, Tensor]:
+    """Vectors by name as `Others`, with zeros for a point's other units. The `needed` sites must all have one."""
+    known, found = shapes(model), dict[Point, Tensor]()
+    named = site_sets(model, {name: name for name in vectors}) if vectors else {}
+    if missing := set(needed) - {site for (site,) in named.values()}:
+        names = sorted(name_of(model, site) for site in missing)
+        raise InputError(f"There is no vector for {listing(names)}: compute one for every component used.")
+    for name, (site,) in named.items():
+        n_units, width = known[site.point]
+        if site.kind == "pattern":
+            raise no_fixed_pattern()
+        vector = torch.atleast_1d(torch.as_tensor(vectors[name]).detach())
+        if vector.shape != (width,):
+            raise InputError(
+                f"The vector for {name} has shape {tuple(vector.shape)}, not {(width,)}: make it with this model."
+            )
+        if site.point not in found:
+            found[site.point] = torch.zeros(1, 1, 1, n_units, width)
+        found[site.point][0, 0, 0, site.unit] = vector
+    return found
+
+
+def no_fixed_pattern() -> InputError:
+    return InputError(
+        "A pattern is as wide as its prompt, so it has no mean or vector: patch or scale it, ablate it by 'zero' or "
+        "'resample', or use set_attention or disable_heads."
+    )

@@ -1,143 +1,169 @@
-"""The steps of a decoder's forward pass, on the model's own modules, for every architecture in the table.
+"""The forward pass: one loop over a model's blocks, and the plan that says what happens along the way.
 
-Activations are [rows, copies × columns, ...]: several differently edited copies of the same columns stand
-side by side in a row. A copy attends to the row's shared prefix and to itself, never to another copy.
+Activations are [rows, copies, columns, ...]. Each copy is the same columns under another edit. A tensor that is the same
+for all copies has one, and broadcasts.
 """
 
-from collections.abc import Callable
+from collections.abc import Container, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from circutils.engine.batching import Tokens
-from circutils.models.architectures import Block, device_of
-from circutils.models.kernels import attention_dtype, is_plain, linear, weights
-from circutils.models.model import Model
+from circutils.engine.attention import KeysValues, attend
+from circutils.engine.frames import Frame
+from circutils.errors import InputError
+from circutils.models import kernels
+from circutils.models.blocks import Block
+from circutils.models.hooks import call, call_around, is_replaced
+from circutils.sites import Point
 
-Edit = Callable[[Tensor], Tensor]
-KeysValues = tuple[Tensor, Tensor]  # each [rows, columns, K/V heads, head width]
-
-
-class Frame:
-    """The attention masks and rotary angles for up to `copies` copies of `tokens` after `prefix`."""
-
-    def __init__(self, model: Model, prefix: Tokens, tokens: Tokens, copies: int = 1) -> None:
-        self.model, self.prefix, self.tokens, self.copies = model, prefix, tokens, copies
-        self._masks: dict[object, Tensor] = {}
-        self._angles: dict[object, tuple[Tensor, Tensor]] = {}
-
-    def mask(self, block: Block, x: Tensor) -> Tensor:
-        """What is added to the attention scores: [rows, 1, columns of x, prefix + columns of x]."""
-        key = (block.window, x.device)
-        if key not in self._masks:
-            copies, copy = self.copies, torch.arange(self.copies).repeat_interleave(self.tokens.width)
-            shared = self.tokens.sees(self.prefix, block.window).repeat(1, copies, 1)
-            own = self.tokens.sees(self.tokens, block.window).repeat(1, copies, copies) & (
-                copy == copy[:, None]
-            )
-            visible = torch.cat([shared, own], dim=2)[:, None].to(x.device)
-            self._masks[key] = torch.where(visible, 0.0, -torch.inf).to(x.dtype)
-        return self._masks[key][..., : x.shape[1], : self.prefix.width + x.shape[1]]
-
-    def rotate(self, block: Block, x: Tensor) -> Tensor:
-        """Queries or keys [rows, columns, heads, head width], turned by their positions."""
-        key = (block.rotary_type, x.device)
-        if key not in self._angles:
-            if (rotary := self.model.part("rotary")) is None:
-                return x
-            angles = rotary(x, self.tokens.positions.to(x.device), *block.rotary_type)
-            cos, sin = (part.to(x.device).repeat(1, self.copies, 1)[:, :, None] for part in angles)
-            sin[..., : sin.shape[-1] // 2] *= -1
-            self._angles[key] = cos, sin
-        cos, sin = (part[:, : x.shape[1]] for part in self._angles[key])
-        width = cos.shape[-1]
-        turned = torch.addcmul(x[..., :width] * cos, x[..., :width].roll(width // 2, -1), sin)
-        return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], dim=-1)
+type Past = Mapping[tuple[str, int], KeysValues]  # by stack and layer
+type Base = Mapping[
+    Any, tuple[Tensor, Tensor]
+]  # each projection's recorded input and output, in half precision
 
 
-def embed(model: Model, tokens: Tokens) -> Tensor:
-    embedding, by_position = model.part("embedding"), model.part("position_embedding")
-    x = embedding(tokens.ids.to(device_of(embedding)))
-    if by_position is None:
-        return x
-    return x + by_position(tokens.positions.to(device_of(by_position))).to(x.device)
+def run_blocks(blocks: Sequence[Block], x: Tensor, plan: Plan) -> Tensor:
+    """The residual stream after the last block."""
+    for block in blocks:
+        x = plan.join_before(block.stack, block.layer, x).to(block.device)
+        x = plan.tap((block.stack, block.layer, "resid"), x)
+        z = plan.heads(block, x)
+        x, z = plan.join_after(block, x, z)
+        z = plan.tap((block.stack, block.layer, "z"), z)
+        middle = plan.norm(block.attention_sum_norm, x + plan.write_heads(block, z))
+        if block.has_mlp:
+            mlp = plan.mlp(block, x if block.parallel else middle)
+            middle = plan.norm(block.mlp_sum_norm, middle + mlp)
+        x = middle
+    stack = plan.frame.stack
+    end = plan.frame.model.attention[stack][0]
+    return plan.tap((stack, end, "resid"), plan.join_before(stack, end, x))
 
 
-def project(block: Block, x: Tensor) -> list[Tensor]:
-    """Queries, keys and values, each [rows, columns, heads, head width], before any norm or rotation."""
-    normed = block.attention_norm(x)
-    return block.split_qkv([linear(projection, normed) for projection in block.qkv])
+class Plan:
+    """A plain pass over a frame. Recording, replaying, tracing and training each change a few of its steps.
 
-
-def attend(
-    block: Block, qkv: list[Tensor], frame: Frame, past: KeysValues | None, edit: Edit | None = None
-) -> tuple[Tensor, KeysValues]:
-    """Each head's output z, [rows, columns, heads, head width], and the keys and values that it read.
-
-    `edit` gets the masked float32 scores, [rows, heads, columns, key columns], and returns those to use.
+    `at` is called with the activation at each of `points`, as [rows, copies, columns, units, width].
     """
-    q, k, v = qkv
-    if block.q_norm is not None:
-        q, k = block.q_norm(q), block.k_norm(k)
-    q, k = frame.rotate(block, q), frame.rotate(block, k)
-    if past is not None:
-        k, v = torch.cat([past[0], k], dim=1), torch.cat([past[1], v], dim=1)
-    return _attention(block, q, k, v, frame.mask(block, q), edit), (k, v)
 
+    points: Container[Point] = ()
 
-def _attention(block: Block, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, edit: Edit | None) -> Tensor:
-    dtype, working = v.dtype, attention_dtype(v)
-    q, k, v = (part.transpose(1, 2).to(working) for part in (q, k, v))
-    with torch.autocast(q.device.type, enabled=False):
-        if block.softcap is None and edit is None:
-            z = F.scaled_dot_product_attention(
-                q, k, v, mask.to(working), scale=block.scaling, enable_gqa=True
+    def __init__(
+        self, frame: Frame, past: Past | None = None, base: Base | None = None, memory: Tensor | None = None
+    ) -> None:
+        self.frame, self.past, self.base = frame, past or {}, base or {}
+        self.memory = memory  # the encoder's output
+
+    def at(self, point: Point, value: Tensor) -> Tensor:
+        """The activation to go on with."""
+        return value
+
+    def join_before(self, stack: str, layer: int, x: Tensor) -> Tensor:
+        """The stream that enters a block. Copies may join here."""
+        return x
+
+    def join_after(self, block: Block, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The stream and the heads' output after attention. Copies may join here, and columns may leave."""
+        return x, z
+
+    def tap(self, point: Point, value: Tensor) -> Tensor:
+        if point not in self.points:
+            return value
+        if value.ndim == 5:
+            return self.at(point, value)
+        axis = -1 if point[2] == "neuron" else -2  # many units of width 1, or one wide unit
+        return self.at(point, value.unsqueeze(axis)).squeeze(axis)
+
+    def norm(self, module: Any, x: Tensor) -> Tensor:
+        return x if module is None else call(module, x)
+
+    def linear(self, module: Any, x: Tensor, activation: Any = None) -> Tensor:
+        if module not in self.base:
+            return kernels.linear(module, x, activation)
+        recorded = (part[:, :, -x.shape[2] :] for part in self.base[module])
+        return kernels.activate(activation, kernels.linear_from(module, x, *recorded))
+
+    def heads(self, block: Block, x: Tensor) -> Tensor:
+        """Each head's output z, [rows, copies, columns, heads, head width]."""
+        return self.attend(block, self.project(block, x))
+
+    def project(self, block: Block, x: Tensor) -> list[Tensor]:
+        """Queries, keys and values, before any norm or rotation."""
+        normed = self.norm(block.attention_norm, x)
+        inputs: list[Any] = (
+            [normed, self.memory, self.memory] if block.stack == "c" else [normed] * len(block.qkv)
+        )
+        return block.split_qkv(list(map(self.linear, block.qkv, inputs, strict=True)))
+
+    def attend(self, block: Block, qkv: list[Tensor]) -> Tensor:
+        def tap(kind: str, value: Tensor) -> Tensor:
+            return self.tap((block.stack, block.layer, kind), value)
+
+        q, k, v = map(tap, "qkv", qkv, strict=True)
+        if block.q_norm is not None:
+            q, k = self._norm_heads(block, block.q_norm, q), self._norm_heads(block, block.k_norm, k)
+        if block.rotates:
+            q, k = self.frame.rotate(block, q), self.frame.rotate(block, k)
+        watched = any((block.stack, block.layer, kind) in self.points for kind in ("scores", "pattern"))
+        return attend(block, self.frame, q, self.keys_values(block, k, v), tap if watched else None)
+
+    def _norm_heads(self, block: Block, module: Any, x: Tensor) -> Tensor:
+        if block.table.norms_across_heads:
+            return self.norm(module, x.flatten(-2)).view_as(x)
+        if hasattr(module, "norms"):  # StableLM has one for each head
+            return torch.stack(list(map(self.norm, module.norms, x.unbind(-2), strict=True)), -2)
+        return self.norm(module, x)
+
+    def keys_values(self, block: Block, k: Tensor, v: Tensor) -> list[KeysValues]:
+        """All that the heads read: any past, and then these."""
+        n_past = self.frame.n_past
+        if block.stack == "c" or not n_past:
+            return [(k, v)]
+        past_k, past_v = self.past[block.stack, block.layer]
+        return [(past_k[:, :, :n_past], past_v[:, :, :n_past]), (k, v)]
+
+    def write_heads(self, block: Block, z: Tensor) -> Tensor:
+        written = self.norm(block.attention_post_norm, self.linear(block.out, z.flatten(-2)))
+        return written if block.multiplier == 1 else written * block.multiplier
+
+    def mlp(self, block: Block, x: Tensor) -> Tensor:
+        """What the MLP adds to the stream."""
+        normed = self.norm(block.mlp_norm, self.tap((block.stack, block.layer, "mlp_in"), x))
+        if block.mlp is None:
+            out = self._dense(block, normed)
+        elif block.n_neurons and not is_replaced(block.mlp):
+            out = call_around(block.mlp, normed, partial(self._dense, block))
+        elif (block.stack, block.layer, "neuron") in self.points:
+            raise InputError(
+                f"The MLP of layer {block.layer} has another `forward`, which hides its neurons: restore it."
             )
         else:
-            k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
-            scores = q @ k.mT * block.scaling
-            scores = (scores if block.softcap is None else cap(scores, block.softcap)).float() + mask
-            z = (scores if edit is None else edit(scores)).softmax(-1).to(v.dtype) @ v
-    return z.transpose(1, 2).to(dtype)
+            out = call(block.mlp, normed)
+        out = self.norm(block.mlp_post_norm, out)
+        return self.tap(
+            (block.stack, block.layer, "mlp"), out if block.multiplier == 1 else out * block.multiplier
+        )
 
+    def _dense(self, block: Block, normed: Tensor) -> Tensor:
+        neurons = self.tap((block.stack, block.layer, "neuron"), self.neurons(block, normed))
+        return self.linear(block.down, neurons)
 
-def feed_forward(block: Block, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-    """The residual stream with the heads' outputs added, and what the MLP will add to it."""
-    middle = x + write_heads(block, z)
-    return middle, run_mlp(block, x if block.parallel else middle)
+    def neurons(self, block: Block, normed: Tensor) -> Tensor:
+        if block.table.gate_in_up:
+            gate, up = self.linear(block.up, normed).chunk(2, -1)
+            return self.gated(self.activate(block, gate), up)
+        if block.gate is None:
+            return self.activated(block, block.up, normed)
+        return self.gated(self.activated(block, block.gate, normed), self.linear(block.up, normed))
 
+    def activated(self, block: Block, module: Any, x: Tensor) -> Tensor:
+        return self.linear(module, x, block.activation)
 
-def write_heads(block: Block, z: Tensor) -> Tensor:
-    written = linear(block.out, z.flatten(-2))
-    return written if block.attention_post_norm is None else block.attention_post_norm(written)
+    def activate(self, block: Block, x: Tensor) -> Tensor:
+        return kernels.activate(block.activation, x)
 
-
-def run_mlp(block: Block, x: Tensor) -> Tensor:
-    normed = block.mlp_norm(x)
-    if not is_plain(block.mlp):
-        out = block.mlp(normed)
-    elif block.gate is None:
-        out = linear(block.down, linear(block.up, normed, block.activation))
-    else:
-        out = linear(block.down, linear(block.gate, normed, block.activation) * linear(block.up, normed))
-    return out if block.mlp_post_norm is None else block.mlp_post_norm(out)
-
-
-def unembed(model: Model, x: Tensor, ids: Tensor | None = None) -> Tensor:
-    """float32 logits from the last residual stream, for the whole vocabulary or for `ids` alone."""
-    norm, head = model.part("final_norm"), model.module.get_output_embeddings()
-    x = norm(x.to(device_of(norm))).to(device_of(head), head.weight.dtype)
-    with torch.autocast(x.device.type, enabled=False):  # logits are large, and only their differences count
-        if ids is not None and (parameters := weights(head)):
-            weight, bias = parameters
-            logits = F.linear(x, weight[ids], None if bias is None else bias[ids])
-        else:
-            logits = linear(head, x)[..., slice(None) if ids is None else ids]
-    # The multimodal Gemma 3 class ignores its text tower's cap, so the outer config decides.
-    limit = getattr(model.module.config, "final_logit_softcapping", None)
-    return (logits if limit is None else cap(logits, limit)).float()
-
-
-def cap(x: Tensor, limit: float) -> Tensor:
-    return torch.tanh(x / limit) * limit
+    def gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        return gate * up

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,9 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from circutils.engine.batching import Batch
-from circutils.engine.forward import unembed
+from circutils.engine.checking import finite
+from circutils.engine.ends import Norm, unembed
 from circutils.errors import InputError, choose
+from circutils.models.hooks import call
 from circutils.models.model import Model
+
+_MOST_LOGITS = 1 << 24
 
 
 @dataclass
@@ -26,6 +30,15 @@ class Readout:
     pairs: pd.DataFrame  # the batch's rows
     residual: Tensor  # [rows, copies, read columns, width]
     clean: Readout | None = None  # the unedited clean run
+    norm: Norm = call
+
+    @classmethod
+    def of(cls, model: Model, batch: Batch, pairs: pd.DataFrame, last: Tensor) -> Readout:
+        """From the last residual stream at any number of final columns."""
+        return cls(model, batch, pairs, last[:, :, -batch.reads :])
+
+    def with_residual(self, last: Tensor) -> Readout:
+        return replace(self, residual=last[:, :, -self.batch.reads :])
 
     @cached_property
     def logits(self) -> Tensor:
@@ -33,8 +46,7 @@ class Readout:
         return self.unembed()
 
     def unembed(self, columns: slice = slice(None), ids: Tensor | None = None) -> Tensor:
-        residual = self.residual[:, :, columns]
-        return unembed(self.model, residual.flatten(1, 2), ids).unflatten(1, residual.shape[1:3])
+        return unembed(self.model, self.residual[:, :, columns], ids, self.norm)
 
     @cached_property
     def log_probabilities(self) -> Tensor:
@@ -74,6 +86,16 @@ class Metric:
 
 
 MetricLike = str | Metric | Callable[..., Tensor]
+
+
+def evaluate(metric: Metric, readout: Readout) -> np.ndarray:
+    """The metric as [rows, copies], a few copies at a time because logits are large."""
+    model, residual = readout.model, finite(readout.model, readout.residual)
+    step = max(1, _MOST_LOGITS // (len(residual) * readout.batch.reads * model.config.vocab_size))
+    parts = (
+        [readout] if residual.shape[1] <= step else map(readout.with_residual, residual.split(step, dim=1))
+    )
+    return finite(model, torch.cat([metric.compute(part) for part in parts], dim=1)).cpu().numpy()
 
 
 def _logit_difference(readout: Readout) -> Tensor:

@@ -1,7 +1,7 @@
 """Resolve a `positions` argument to token indices, row by row."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -11,6 +11,7 @@ import pandas as pd
 from circutils.engine.tokens import Example
 from circutils.errors import InputError, choose, listing
 from circutils.models.model import Model
+from circutils.sites import Site, in_source
 
 _FIXED: dict[str, Selection] = {"all": slice(0, None), "last": (-1,), "after_first": slice(1, None)}
 _NAMED = (*_FIXED, "between", "unchanged")
@@ -25,6 +26,40 @@ class Span:
 
     text: str
     occurrence: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """The tokens where an edit applies: a selection for each row."""
+
+    target: Sequence[Selection]  # in the decoder
+    source: Sequence[Selection] | None = None  # in a translation model's encoder
+    keys: Sequence[Selection] | None = None  # for an edit of attention: what the target's tokens attend to
+
+    def of_rows(self, rows: Sequence[int]) -> Place:
+        target, source, keys = (
+            side and [side[i] for i in rows] for side in (self.target, self.source, self.keys)
+        )
+        return Place(target or [], source, keys)
+
+    def is_empty(self) -> list[bool]:
+        """For each row."""
+        return [not (a or b) for a, b in zip(self.target, self.source or self.target, strict=True)]
+
+
+def locate(model: Model, examples: list[Example], positions: Positions, sites: Collection[Site]) -> Place:
+    """In a translation model, positions count in the source or in the decoder's opening, whichever a site lies in."""
+    if not model.translates:
+        return Place(select(model, examples, positions))
+    sides, nothing = {in_source(site.point) for site in sites}, [()] * len(examples)
+    source = select(model, examples, positions) if True in sides else nothing
+    target = select(model, in_decoder(examples), positions) if False in sides else nothing
+    return Place(target, source)
+
+
+def in_decoder(examples: list[Example]) -> list[Example]:
+    """A translation model's examples, with the decoder's opening as both prompts."""
+    return [replace(e, text="", clean=e.opening, corrupt=e.opening) for e in examples]
 
 
 def select(model: Model, examples: list[Example], positions: Positions) -> list[Selection]:
@@ -120,8 +155,18 @@ def _span(model: Model, example: Example, span: Span) -> Selection:
     if not -len(starts) <= (span.occurrence or 0) < len(starts):
         raise InputError(f"{span} is not in the clean prompt of row {example.row}: check its spelling.")
     start = starts[span.occurrence or 0]
-    offsets = model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
-    shift = len(example.clean) - len(offsets)  # a BOS token in front
+    encoded = model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=model.tokenizer.is_fast)
+    if "offset_mapping" not in encoded:
+        raise InputError(
+            f"The tokenizer of {model.name} cannot say where words lie: give positions as indices."
+        )
+    offsets, plain = encoded["offset_mapping"], tuple(encoded["input_ids"])
+    shifts = range(
+        len(example.clean) - len(plain) + 1
+    )  # special tokens can come before the text, or after it
+    shift = next(
+        (i for i in shifts if example.clean[i : i + len(plain)] == plain), len(example.clean) - len(plain)
+    )
     return tuple(i + shift for i, (a, b) in enumerate(offsets) if a < start + len(sought) and b > start)
 
 

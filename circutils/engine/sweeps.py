@@ -1,155 +1,151 @@
-"""Run many interventions on many prompts: the loop under patching, ablation, scaling and steering."""
+"""Run many edits on many prompts: the loop under patching, ablation, steering and attention editing."""
 
-import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from numbers import Real
-from typing import Any, cast
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import batched
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from circutils.engine.batching import Batch, group, read_columns, row_limit
-from circutils.engine.edits import Activations, Edits, first_layers, membership
-from circutils.engine.metrics import Metric, Readout
-from circutils.engine.positions import Selection
-from circutils.engine.replay import Recording, finite, reading, record_run, replay
-from circutils.engine.tokens import Example, Ids
-from circutils.errors import InputError
-from circutils.models import kernels
+from circutils.engine.batching import Batch, Tokens, batches, columns, read_columns
+from circutils.engine.changes import swap
+from circutils.engine.checking import reading
+from circutils.engine.edits import Copies, Edit, Masks, Others
+from circutils.engine.frames import Frame
+from circutils.engine.metrics import Metric, Readout, evaluate
+from circutils.engine.positions import Place, Selection
+from circutils.engine.progress import progress
+from circutils.engine.recording import Wanted, record_run
+from circutils.engine.replay import replay
+from circutils.engine.tokens import Example, Ids, shared_length
+from circutils.models import memory
 from circutils.models.model import Model
+from circutils.sites import Point, in_source
 
-_MOST_ROWS = 64
 _MOST_COLUMNS = 192  # of copies side by side: attention is computed across them, then masked
-_MOST_LOGITS = 1 << 24
 
 
 @dataclass(frozen=True)
-class Change:
-    """What happens to an edited activation a: it becomes keep · a + gain · value.
+class Sweep:
+    """Edits of each row's prompt. Their changes read the run on the row's `donor`, or else the `constants`."""
 
-    `value` is a constant, or for each example the prompt whose run supplies it. `gains` has one
-    number for each set of components.
-    """
+    model: Model
+    table: pd.DataFrame
+    examples: list[Example]
+    metric: Metric
+    prompts: Sequence[Ids]
+    donors: Sequence[Ids] | None = None
+    constants: Mapping[Point, Tensor] | None = None
 
-    value: Activations | Sequence[Ids]
-    keep: float = 0.0
-    gains: Sequence[float] | None = None
+    def run(self, edits: Sequence[Edit], batch_size: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """The metric on the prompts as they are, [rows], and after each edit, [edits, rows]."""
+        numbers = {edit: at for at, edit in enumerate(dict.fromkeys(edits))}
+        groups = [(self._trimmed(group), group) for group in grouped(numbers)]
+        before, after = np.empty(len(self.examples)), np.empty((len(numbers), len(self.examples)))
+        with reading(self.model, self.examples):
+            lengths = list(map(columns, self.examples))
+            for rows in progress(batches(self.model, lengths, batch_size, self._costs(lengths, groups))):
+                found = self._run_batch(rows, groups)
+                after[:, rows] = before[rows] = next(found)[1][0]
+                for some, values in found:
+                    after[np.ix_([numbers[edit] for edit in some], rows)] = values
+        return before, after[[numbers[edit] for edit in edits]]
+
+    def _run_batch(
+        self, rows: list[int], groups: list[tuple[Place, list[Edit]]]
+    ) -> Iterator[tuple[Sequence[Edit], np.ndarray]]:
+        """The metric with no edit, and then each pass's edits with theirs, [edits, rows]."""
+        model, batch = self.model, Batch([self.examples[i] for i in rows])
+        tokens = batch.tokens([self.prompts[i] for i in rows])
+        masks = [masks_of(place, rows, tokens, batch.reads) for place, _ in groups]
+        widths = [
+            tokens.width if _edits_source(group[0]) else batch.columns_from_first(mask.target)
+            for mask, (_, group) in zip(masks, groups, strict=True)
+        ]
+        width = max(widths, default=batch.reads)
+        run = record_run(model, tokens, Wanted(width, replayed=True))
+        others: Others = (self.constants or {}).get
+        clean = run
+        if self.donors is not None:
+            points = {site.point for _, group in groups for edit in group for site in edit.sites}
+            donor = record_run(
+                model, batch.tokens([self.donors[i] for i in rows]), Wanted(width, points), like=run
+            )
+            others = donor.values.get
+            if any(self.prompts[i] != self.examples[i].clean for i in rows):
+                clean = donor
+        readout = Readout.of(model, batch, self.table.iloc[rows], run.last)
+        readout.clean = readout.with_residual(clean.last)
+        yield (), evaluate(self.metric, readout).T
+
+        for (place, group), mask, width in zip(groups, masks, widths, strict=True):
+            if not any(part is not None and part.any() for part in mask):
+                continue
+            frame = Frame.of(model, tokens, tokens.width - width)
+            if place.keys is not None:
+                others = constant_keys(tokens.mask([place.keys[i] for i in rows], batch.reads))
+            in_encoder = tokens.source.width if tokens.source and group[0].start.stack == "e" else 0
+            step = copies_per_pass(model, len(rows), width + in_encoder)
+            for some in progress(list(batched(group, step, strict=False)), "pass"):
+                last = replay(run, frame, Copies(some, mask, others), batch.reads)
+                yield some, evaluate(self.metric, readout.with_residual(last)).T
+
+    def _trimmed(self, group: list[Edit]) -> Place:
+        """The group's place. In a decoder, a swap changes nothing before the two prompts diverge."""
+        place: Place = group[0].place
+        if self.donors is None or self.model.translates or any(edit.change is not swap for edit in group):
+            return place
+        return replace(
+            place, target=list(map(_from_divergence, place.target, self.prompts, self.donors, strict=True))
+        )
+
+    def _costs(self, lengths: list[int], groups: list[tuple[Place, list[Edit]]]) -> list[float]:
+        """For each row, the tokens that go through the whole model, or as many through part of it."""
+        costs = np.array(lengths, float)
+        answers = np.array([read_columns(e) - 1 for e in self.examples])
+        own = [len(e.opening or prompt) for e, prompt in zip(self.examples, self.prompts, strict=True)]
+        for place, group in groups:
+            passes = sum(max(0, 1 - edit.start.layer / self.model.n_layers) for edit in group)
+            reach = lengths if _edits_source(group[0]) else list(map(_reach, place.target, own, strict=True))
+            costs += passes * (reach + answers)
+        return costs.tolist()
 
 
-def batches(
-    model: Model, lengths: Sequence[int], batch_size: int | None, costs: Sequence[float] | None = None
-) -> list[list[int]]:
-    """Row numbers in batches that fit the memory budget."""
-    return list(
-        group(lengths, costs or lengths, kernels.batch_tokens(model), row_limit(batch_size, _MOST_ROWS))
-    )
+def grouped(edits: Iterable[Edit]) -> list[list[Edit]]:
+    """Edits that can share a pass, each group in the order in which they join it. An edit of nothing needs none."""
+    groups = defaultdict(list)
+    for edit in edits:
+        if edit.sites:
+            groups[edit.place, edit.start.stack == "e", _edits_source(edit)].append(edit)
+    return [sorted(group, key=lambda edit: edit.start.order()) for group in groups.values()]
+
+
+def masks_of(place: Place, rows: list[int], tokens: Tokens, reads: int) -> Masks:
+    target = tokens.mask([place.target[i] for i in rows], reads)
+    if tokens.source is None or place.source is None:
+        return Masks(target)
+    return Masks(target, tokens.source.mask([place.source[i] for i in rows]))
+
+
+def constant_keys(keys: Tensor) -> Others:
+    """A mask of keys, [rows, keys], for every head and query."""
+    return lambda _: keys[:, None, None, None]
 
 
 def copies_per_pass(model: Model, rows: int, width: int) -> int:
-    return max(1, min(kernels.pass_tokens(model) // (rows * width), _MOST_COLUMNS // width))
+    return max(1, min(memory.pass_tokens(model) // (rows * width), _MOST_COLUMNS // width))
 
 
-def levels(name: str, given: Any) -> list[float]:
-    """A number or several, each of which gets a run of its own."""
-    if not (found := list(dict.fromkeys([given] if isinstance(given, Real) else given))):
-        raise InputError(f"No {name} was given: pass a number or a list of numbers.")
-    return cast(list[float], found)
+def _edits_source(edit: Edit) -> bool:
+    return any(in_source(site.point) for site in edit.sites)
 
 
-def progress[T](steps: Iterable[T], unit: str = "batch") -> Iterable[T]:
-    """`steps`, with a progress bar if they take a while. tqdm's own switch does not reach its notebook bars."""
-    return tqdm(steps, unit=unit, delay=3, leave=False, disable=bool(os.environ.get("TQDM_DISABLE")))
-
-
-def sweep(
-    model: Model,
-    pairs: pd.DataFrame,
-    examples: list[Example],
-    prompts: Sequence[Ids],
-    metric: Metric,
-    sets: Sequence[Sequence[str]],
-    places: Sequence[Sequence[Selection]],
-    change: Change,
-    batch_size: int | None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The metric on `prompts` as they are, [rows], and after each edit, [sets, places, rows].
-
-    Each place selects tokens in every row. Each set is edited at each place in a run of its own.
-    """
-    runs = list(zip(map(frozenset, sets), change.gains or [1.0] * len(sets), strict=True))
-    distinct = {run: at for at, run in enumerate(dict.fromkeys(runs))}
-    members = membership(model, [names for names, _ in distinct])
-    starts, order = first_layers(members).sort(stable=True)
-    members, gains = members[order], torch.tensor([gain for _, gain in distinct])[None, order].float()
-    donors = None if isinstance(change.value, Activations) else change.value
-    if donors is not None:  # a swap changes nothing before the two prompts part
-        places = [list(map(_after_parting, place, prompts, donors, strict=True)) for place in places]
-
-    lengths = [max(len(e.clean), len(e.corrupt)) + read_columns(e) - 1 for e in examples]
-    passes = float((1 - starts / model.n_layers).sum())
-    costs = [
-        lengths[i] + passes * sum(_reach(place[i], len(prompts[i])) + read_columns(e) - 1 for place in places)
-        for i, e in enumerate(examples)
-    ]
-    before, after = np.empty(len(examples)), np.empty((len(distinct), len(places), len(examples)))
-    with reading(model):
-        for rows in progress(batches(model, lengths, batch_size, costs)):
-            batch, table = Batch([examples[i] for i in rows]), pairs.iloc[rows]
-            tokens = batch.tokens([prompts[i] for i in rows])
-            masks = [batch.mask(tokens, [place[i] for i in rows]) for place in places]
-            widths = [batch.columns_from_first(mask) for mask in masks]
-            run = record_run(model, tokens, max(widths))
-            values, clean = change.value, None
-            if donors is not None:
-                donor = record_run(model, batch.tokens([donors[i] for i in rows]), max(widths), like=run)
-                values = donor.activations
-            assert isinstance(values, Activations)
-            if metric.needs_clean:
-                is_clean = all(prompts[i] == examples[i].clean for i in rows)
-                clean = read(model, batch, table, run if is_clean else donor)
-            before[rows] = evaluate(metric, read(model, batch, table, run, clean))[:, 0]
-            after[:, :, rows] = before[rows]
-            for at, (mask, width) in enumerate(zip(masks, widths, strict=True)):
-                if not mask.any():
-                    continue
-                edits = Edits(members, mask[:, -width:], values, change.keep, gains)
-                step = copies_per_pass(model, len(rows), width)
-                for copies in progress([slice(i, i + step) for i in range(0, len(distinct), step)], "pass"):
-                    residual = replay(model, run, edits[copies], batch.reads)
-                    found = evaluate(metric, Readout(model, batch, table, residual, clean))
-                    after[order[copies].numpy()[:, None], at, rows] = found.T
-    return before, after[[distinct[run] for run in runs]]
-
-
-def read(
-    model: Model, batch: Batch, pairs: pd.DataFrame, run: Recording, clean: Readout | None = None
-) -> Readout:
-    return Readout(model, batch, pairs, run.residuals[-1][:, None, -batch.reads :], clean)
-
-
-def evaluate(metric: Metric, readout: Readout) -> np.ndarray:
-    """The metric as [rows, copies], a few copies at a time because logits are large."""
-    model, residual = readout.model, finite(readout.model, readout.residual)
-    step = max(1, _MOST_LOGITS // (len(residual) * readout.batch.reads * model.config.vocab_size))
-    parts: list[Tensor] = []
-    for part in residual.split(step, dim=1):
-        whole = part.shape == residual.shape
-        parts.append(
-            metric.compute(
-                readout if whole else Readout(model, readout.batch, readout.pairs, part, readout.clean)
-            )
-        )
-    return finite(model, torch.cat(parts, dim=1)).cpu().numpy()
-
-
-def _after_parting(selection: Selection, prompt: Ids, donor: Ids) -> Selection:
-    if len(prompt) != len(donor):
+def _from_divergence(selection: Selection, prompt: Ids, donor: Ids) -> Selection:
+    if len(prompt) != len(donor) or not selection:
         return selection
-    first = next((i for i, (a, b) in enumerate(zip(prompt, donor, strict=True)) if a != b), len(prompt))
+    first = shared_length([prompt, donor])
     if isinstance(selection, slice):
         return slice(max(first, selection.start), None) if first < len(prompt) else ()
     return tuple(i for i in selection if i % len(prompt) >= first)

@@ -1,41 +1,21 @@
 """Turn prompts and answers into the token ids that a model sees."""
 
 import re
-import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 import pandas as pd
 
 from circutils.errors import InputError, listing
+from circutils.io.answers import as_meant, ends_in_one_space
 from circutils.io.pairs import TOKEN_ID, Prompts, as_messages, read_pairs
 from circutils.io.tables import refuse_empty
-from circutils.models.model import Model, expect_decoder
+from circutils.models.model import Model, expect_model
 
 Ids = tuple[int, ...]
-_UNSPACED = (
-    "CJK",
-    "IDEOGRAPHIC",
-    "HIRAGANA",
-    "KATAKANA",
-    "FULLWIDTH",
-    "THAI",
-    "LAO",
-    "KHMER",
-    "MYANMAR",
-    "TIBETAN",
-)
-_OPENING = re.compile(
-    r"""[-+−±~<>]\W?\d  # a signed number
-      | \.\d
-      | [(\[{<"“„«‘¿¡\#@]+[-+$]?\w  # a bracket, quote or tag, and then a word
-      | '\S.*'$  # a quoted word, unlike 's
-    """,
-    re.VERBOSE,
-)
 # Some chat templates print today's date, which would change results daily.
 _TODAY, _CHAT_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""), datetime(2025, 1, 1)
 
@@ -50,17 +30,19 @@ class Example:
     corrupt: Ids
     answers: tuple[Ids, ...] = ()
     distractors: tuple[Ids, ...] = ()
+    opening: Ids = ()  # of a translation model: what its decoder has read before an answer
 
 
 def tokenize(model: Model, pairs: pd.DataFrame, score: tuple[str, ...] = ()) -> list[Example]:
     """Tokenise each row, with those of `answer` and `distractor` that `score` names."""
-    expect_decoder(model)
+    expect_model(model)
     for name in score:
         if name not in pairs:
             raise InputError(f"The pairs have no {name!r} column: add one, or use a metric that needs none.")
         refuse_empty(pairs[name].isna())
     rows = zip(pairs.index, pairs.to_dict("records"), strict=True)
-    examples = [_example(model, label, row, score) for label, row in rows]
+    make = _translation_example if model.translates else _example
+    examples = [make(model, label, row, score) for label, row in rows]
     known = model.config.vocab_size
     if beyond := [
         e.row for e in examples if max(chain(e.clean, e.corrupt, *e.answers, *e.distractors)) >= known
@@ -71,15 +53,65 @@ def tokenize(model: Model, pairs: pd.DataFrame, score: tuple[str, ...] = ()) -> 
         )
 
     def length(e: Example) -> int:
-        return max(len(e.clean), len(e.corrupt)) + max(map(len, e.answers + e.distractors), default=1) - 1
+        prompt = max(len(e.clean), len(e.corrupt))
+        return max(
+            prompt, (len(e.opening) or prompt) + max(map(len, e.answers + e.distractors), default=1) - 1
+        )
 
     if long := [e.row for e in examples if length(e) > model.max_tokens]:
         raise InputError(
             f"Rows {listing(long)} are over the limit of {model.max_tokens:,} tokens: shorten them."
         )
+    if torn := [e.row for e in examples if _straddles(e, model.long_above)]:
+        raise InputError(
+            f"In rows {listing(torn)} only some answers take the text past {model.long_above:,} tokens, where "
+            f"{model.name} changes its rotary angles: make those prompts a little longer or shorter."
+        )
     if same := [e.row for e in examples if set(e.answers) & set(e.distractors)]:
         raise InputError(f"The answer is also the distractor in rows {listing(same)}: change one of them.")
     return examples
+
+
+def _straddles(e: Example, limit: int | None) -> bool:
+    stems = [len(ids) - 1 for ids in e.answers + e.distractors] or [0]
+    return limit is not None and any(
+        len(p) + min(stems) <= limit < len(p) + max(stems) for p in (e.clean, e.corrupt)
+    )
+
+
+def shared_length(texts: Sequence[Ids]) -> int:
+    """How many tokens all of `texts` start with."""
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*texts, strict=False)))
+
+
+def _translation_example(model: Model, label: Any, row: dict[str, Any], score: tuple[str, ...]) -> Example:
+    """Prompts are sources, and answers are targets from their start. What those share is the decoder's opening."""
+    tokenizer = model.tokenizer
+
+    def source(text: str | None) -> Ids:
+        return tuple(tokenizer(text, verbose=False)["input_ids"]) if text else ()
+
+    def target(text: str) -> Ids:
+        ids = tokenizer(text_target=text.strip(), verbose=False)["input_ids"]
+        return tuple(ids[:-1] if ids[-1] == tokenizer.eos_token_id else ids)
+
+    if model.config.model_type == "m2m_100" and not tokenizer.tgt_lang:
+        raise InputError(
+            "This model needs its languages: set model.tokenizer.src_lang and model.tokenizer.tgt_lang."
+        )
+    texts = [[row[name]] if isinstance(row[name], str) else row[name] for name in score]
+    sides = [list(dict.fromkeys(map(target, side))) for side in texts]
+    every, given = [ids for side in sides for ids in side], target("")  # any language tag
+    if any(ids == given for ids in every):
+        raise InputError(f"A prompt or answer in row {label} has no tokens: give it some text.")
+    if len(sides) == 2:
+        given = every[0][: shared_length([ids[:-1] for ids in every])]
+    scored = [tuple(ids[len(given) :] for ids in side) for side in sides]
+    answers, distractors = [*scored, (), ()][:2]
+    opening = (model.start_id, *given)
+    return Example(
+        label, row["clean"], source(row["clean"]), source(row.get("corrupt")), answers, distractors, opening
+    )
 
 
 def _example(model: Model, label: Any, row: dict[str, Any], score: tuple[str, ...]) -> Example:
@@ -89,7 +121,7 @@ def _example(model: Model, label: Any, row: dict[str, Any], score: tuple[str, ..
     sides = [[row[name]] if isinstance(row[name], str) else list(row[name]) for name in score]
     literal = str(row.get("literal")).lower() == "true"
     if not literal:
-        sides = [[_as_meant(clean, text) for text in side] for side in sides]
+        sides = [[as_meant(clean, text) for text in side] for side in sides]
     texts = [text for side in sides for text in side if not TOKEN_ID.fullmatch(text)]
     prompt = _encode(model, clean, chat)
     # Most tokenizers join a space to the word after it, so a prompt's last space belongs to its answer.
@@ -97,14 +129,17 @@ def _example(model: Model, label: Any, row: dict[str, Any], score: tuple[str, ..
         clean, corrupt = clean[:-1], corrupt.removesuffix(" ")
         prompt = _encode(model, clean, chat)
         sides = [[" " * (text in texts) + text for text in side] for side in sides]
-    elif not literal and _ends_in_one_space(corrupt) and any(text.startswith(" ") for text in texts):
+    elif not literal and ends_in_one_space(corrupt) and any(text.startswith(" ") for text in texts):
         corrupt = corrupt[:-1]
     scored = [
         tuple(dict.fromkeys(_continuation(model, clean, prompt, t, chat) for t in side)) for side in sides
     ]
     if not prompt or not all(ids for side in scored for ids in side):
         raise InputError(f"A prompt or answer in row {label} has no tokens: give it some text.")
-    return Example(label, clean, prompt, _encode(model, corrupt, corrupt_chat) if corrupt else (), *scored)
+    answers, distractors = [*scored, (), ()][:2]
+    return Example(
+        label, clean, prompt, _encode(model, corrupt, corrupt_chat) if corrupt else (), answers, distractors
+    )
 
 
 def prompt_ids(model: Model, text: str) -> Ids:
@@ -135,45 +170,6 @@ def _encode(model: Model, text: str, chat: bool = False) -> Ids:
         return ids
     start = (model.tokenizer.bos_token_id,)
     return start * model.bos + (ids[1:] if ids[:1] == start else ids)
-
-
-def _ends_in_one_space(prompt: str) -> bool:
-    return re.search(r"\S $", prompt[-2:]) is not None
-
-
-def _as_meant(prompt: str, answer: str) -> str:
-    """The answer with one space before it if it opens a word, and no stray one after it."""
-    if TOKEN_ID.fullmatch(answer) or not answer.strip():
-        return answer
-    answer = answer.rstrip(" \t\xa0")
-    if _ends_in_one_space(prompt) and re.match(r" \S", answer):
-        return answer[1:]
-    return " " * _needs_space(prompt, answer) + answer
-
-
-def _opens_word(answer: str) -> bool:
-    """True of `Paris`, `-3`, `$5`, `(A)` and `+`. False of `.`, `,`, `'s`, `-like` and `(`."""
-    first = answer[0]
-    if first.isalnum() or unicodedata.category(first) == "Sc":  # a currency
-        return True
-    if len(answer) == 1:
-        return first == "-" or (unicodedata.category(first) in ("Sm", "So") and first not in "°™®")
-    return _OPENING.match(answer) is not None
-
-
-def _needs_space(prompt: str, answer: str) -> bool:
-    """Whether a person who typed `answer` without a space meant one before it."""
-    last, first = prompt[-1], answer[0]
-    if last.isspace() or not _opens_word(answer):
-        return False
-    if last.isdigit() and re.match(r"[-.]?\d", answer):  # a number or a range goes on
-        return False
-    if any(unicodedata.name(character, "").startswith(_UNSPACED) for character in (last, first)):
-        return False
-    if first.isdigit() and re.search(r"\d[.,:]$", prompt):
-        return False
-    ends_word = unicodedata.category(last)[0] in "LMN" or last in ".,:;!?)]%"
-    return ends_word or re.search(r"\s(=+|[-=]>|[-+*/<>|→])$|\S[\"”]$", prompt[-4:]) is not None
 
 
 def _continuation(model: Model, text: str, prompt: Ids, answer: str, chat: bool) -> Ids:

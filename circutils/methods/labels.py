@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from circutils.engine.replay import finite, reading
+from circutils.engine.checking import finite, reading
 from circutils.engine.tokens import prompt_ids, tokenize
 from circutils.errors import InputError, listing
 from circutils.io.pairs import as_text
 from circutils.io.tables import Table, read_table
 from circutils.methods.activations import readouts
-from circutils.models.model import Model
+from circutils.models.model import Model, expect_decoder
 
 MAX_LABELS = 100
 
@@ -96,13 +96,14 @@ class Classifier:
         `p(LABEL)` is a label's share of the labels' total probability. `unforced` says whether the top token of the
         whole vocabulary starts the predicted word, and `shortened` whether the text was cut.
         """
+        expect_decoder(model)
         table = self._render(model, read_labelled(texts, self.fields))
         words = tuple(self.labels.values())
         examples = tokenize(model, table.assign(answer=[words] * len(table)), ("answer",))
         if len(examples[0].answers) < len(words):
             raise InputError(f"Some of the words {listing(words)} have the same tokens: change one.")
         scores, unforced = np.empty((len(table), len(words))), np.empty(len(table), bool)
-        with reading(model):
+        with reading(model, examples):
             for rows, readout in readouts(model, table, examples, batch_size):
                 whole = finite(model, readout.candidates(normalised=False))[..., 0].cpu()
                 top = readout.unembed(slice(1))[:, 0, 0].argmax(-1).cpu()

@@ -7,7 +7,6 @@ from typing import Any
 from circutils.errors import InputError
 from circutils.models.loading import load_model
 from circutils.models.model import Model
-from circutils.results.graph import Graph
 
 
 def in_turn(checkpoints: Mapping[Any, str], **options: Any) -> Iterator[tuple[Any, Model]]:
@@ -18,12 +17,12 @@ def in_turn(checkpoints: Mapping[Any, str], **options: Any) -> Iterator[tuple[An
     first: tuple[str, dict[str, Any], dict[str, int]] | None = None
     for label, name in checkpoints.items():
         model = load_model(str(name), **options)
-        graph, added = Graph.of(model), model.tokenizer.get_added_vocab()
+        added = model.tokenizer.get_added_vocab()
         shape = {
             "architecture": model.config.model_type,
-            "number of layers": graph.n_layers,
-            "number of heads": graph.n_heads,
-            "number of key/value heads": graph.n_kv_heads,
+            "number of layers": model.n_layers,
+            "number of heads": model.n_heads,
+            "number of key/value heads": model.n_kv_heads,
             "width": model.width,
             "head width": model.head_width,
             "vocabulary size": model.config.vocab_size,

@@ -9,22 +9,28 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from circutils.engine.batching import PROMPT, Batch, Tokens
-from circutils.engine.edits import Activations, Edits, membership
-from circutils.engine.forward import unembed
-from circutils.engine.metrics import MetricLike, as_metric
-from circutils.engine.positions import Positions, select
-from circutils.engine.replay import finite, reading, record_run
-from circutils.engine.sweeps import Change, batches, levels, progress, sweep
-from circutils.engine.tokens import Example, tokenize
+from circutils.engine.batching import PROMPT, Tokens, batches
+from circutils.engine.changes import Add
+from circutils.engine.checking import finite, reading
+from circutils.engine.edits import Copies, Edit, Masks, constants
+from circutils.engine.ends import embedding_multiplier, unembed
+from circutils.engine.metrics import MetricLike
+from circutils.engine.positions import Positions, locate
+from circutils.engine.progress import progress
+from circutils.engine.recording import Wanted, record_run
+from circutils.engine.tokens import Ids, tokenize
 from circutils.errors import InputError
 from circutils.io.pairs import Prompts, read_prompts
 from circutils.methods.activations import mean_activations
-from circutils.models.components import Components, component_sets
-from circutils.models.model import Model
+from circutils.methods.experiments import Experiment, levels, sets_to_sweep
+from circutils.models.blocks import shape_of
+from circutils.models.components import Components, every_site, site_sets
+from circutils.models.edited import Edited
+from circutils.models.model import Model, expect_decoder
 from circutils.results.scores import Scores
+from circutils.sites import Point
 
-Vectors = Mapping[str, Tensor]
+type Vectors = Mapping[str, Tensor]
 
 
 def steering_vectors(
@@ -60,17 +66,15 @@ def steer(
     All of `vectors` are added together, unless `components` names sets of them to try one at a time.
     Cost: a forward pass, and for each set and α the layers after the set.
     """
-    table, metric = read_prompts(prompts), as_metric(metric)
-    examples = tokenize(model, table, metric.score)
-    sets = component_sets(model, {"all": list(vectors)} if components is None else components)
-    runs = [(label, a) for label in sets for a in levels("alpha", alpha)]
-    change = Change(Activations.from_vectors(model, vectors, sets.values()), 1.0, [a for _, a in runs])
-    clean, places = [e.clean for e in examples], [select(model, examples, positions)]
-    before, after = sweep(
-        model, table, examples, clean, metric, [sets[label] for label, _ in runs], places, change, batch_size
+    alphas = levels("alpha", alpha)
+    sets = sets_to_sweep(model, {"all": list(vectors)} if components is None else components, len(alphas))
+    sites, experiment = every_site(sets), Experiment.of(model, read_prompts(prompts), metric)
+    place = locate(model, experiment.examples, positions, sites)
+    edits = {(label, a): Edit(frozenset(sets[label]), Add(float(a)), place) for label in sets for a in alphas}
+    runs = experiment.run(list(edits.values()), batch_size, constants=constants(model, vectors, sites))
+    return experiment.scores(
+        pd.MultiIndex.from_tuples(edits, names=["component", "alpha"]), runs, 1, "Steering"
     )
-    labels = pd.MultiIndex.from_tuples(runs, names=["component", "alpha"])
-    return Scores.from_runs(labels, table.index, before, after, 1, "Steering", metric.name, model.name)
 
 
 def generate(
@@ -87,39 +91,44 @@ def generate(
     A row for each prompt and α, with `prompt`, `alpha`, `text` and `ids`. A continuation ends before
     the model's end-of-text token.
     """
+    expect_decoder(model)
     table = read_prompts(prompts)
-    runs = [(e, a) for e in tokenize(model, table) for a in levels("alpha", alpha)]
+    examples = tokenize(model, table)
+    runs = [(e, a) for e in examples for a in levels("alpha", alpha)]
     lengths = [len(e.clean) + max_new_tokens for e, _ in runs]
     if max_new_tokens < 1 or max(lengths) - 1 > model.max_tokens:
         most = model.max_tokens + 1 - max(lengths) + max_new_tokens
         raise InputError(f"max_new_tokens is {max_new_tokens}: these prompts leave room for 1 to {most}.")
-    values, members = Activations.from_vectors(model, vectors or {}), membership(model, [vectors or ()])
+    directions = constants(model, vectors or {})
+    edit = Edit(frozenset(site_sets(model, {"": list(vectors or ())})[""]), Add(1))
     ids: dict[int, list[int]] = {}
-    with reading(model):
+    with reading(model, examples):
         # Only keys and values are kept, so a batch holds several times the usual tokens.
         for rows in progress(batches(model, [n // 8 + 1 for n in lengths], batch_size)):
-            gain = torch.tensor([[float(runs[i][1])] for i in rows])
-            edits = partial(Edits, members, values=values, keep=1.0, gain=gain)
-            ids.update(
-                zip(rows, _greedy(model, [runs[i][0] for i in rows], edits, max_new_tokens), strict=True)
-            )
+            alphas = torch.tensor([float(runs[i][1]) for i in rows]).view(-1, 1, 1, 1, 1)
+            scaled = {point: alphas * direction for point, direction in directions.items()}
+            written = _greedy(model, [runs[i][0].clean for i in rows], edit, scaled, max_new_tokens)
+            ids.update(zip(rows, written, strict=True))
     rows_out = [
         (table.clean[e.row], a, model.tokenizer.decode(ids[i]), ids[i]) for i, (e, a) in enumerate(runs)
     ]
     return pd.DataFrame(rows_out, columns=["prompt", "alpha", "text", "ids"])
 
 
-def _greedy(model: Model, examples: list[Example], edits: Any, steps: int) -> list[list[int]]:
+def _greedy(
+    model: Model, prompts: list[Ids], edit: Edit, vectors: dict[Point, Tensor], steps: int
+) -> list[list[int]]:
     configured = model.module.generation_config.eos_token_id
     ends = {model.tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
-    batch, run = Batch(examples), None
-    tokens = batch.tokens([e.clean for e in examples])
-    at_last = edits(batch.mask(tokens, [(-1,)] * len(examples)))
-    found: list[list[int]] = [[] for _ in examples]
-    going = set(range(len(examples)))
+    tokens, run = Tokens.of(prompts), None
+    start = tokens.width - 1
+    found: list[list[int]] = [[] for _ in prompts]
+    going = set(range(len(prompts)))
     for _ in range(steps):
-        run = record_run(model, tokens, 1, like=run, edits=at_last)
-        new = finite(model, unembed(model, run.residuals[-1])).argmax(-1).cpu()
+        from_start = (torch.arange(tokens.width) >= start).expand(len(prompts), -1)
+        steering = Copies([edit], Masks(from_start), vectors.get) if edit.sites else None
+        run = record_run(model, tokens, Wanted(1), like=run, edits=steering)
+        new = finite(model, unembed(model, run.last[:, 0])).argmax(-1).cpu()
         going -= {row for row in going if int(new[row]) in ends}
         if not going:
             break
@@ -129,24 +138,41 @@ def _greedy(model: Model, examples: list[Example], edits: Any, steps: int) -> li
     return found
 
 
-@contextmanager
-def steered(model: Model, vectors: Vectors, alpha: float = 1.0) -> Iterator[None]:
-    """Steer every token of every run inside the block, through torch hooks that are removed after it.
+def steered(model: Model, vectors: Vectors, alpha: float = 1.0) -> Edited:
+    """Steer every token of every run inside a `with` block, through torch hooks that are removed after it.
 
-    This reaches your own calls, such as sampling with `model.module.generate`, and circutils' too.
+    This reaches your own calls, such as sampling with `model.module.generate`, and circutils' too. A vector for
+    the residual stream is added to what the MLP before it writes, or to the embedding.
     """
-    values = Activations.from_vectors(model, vectors)
+    expect_decoder(model)
+    scaled = {point: alpha * vector[0, 0, 0] for point, vector in constants(model, vectors).items()}
+    return Edited(model, partial(_hooked, model, scaled))
 
-    def add(vector: Tensor, activation: Tensor) -> Tensor:
-        return activation + alpha * vector.flatten().to(activation)
 
+@contextmanager
+def _hooked(model: Model, vectors: dict[Point, Tensor]) -> Iterator[None]:
+    def before(module: Any, vector: Tensor) -> Any:
+        return module.register_forward_pre_hook(lambda _, args: args[0] + vector.flatten().to(args[0]))
+
+    def after(module: Any, vector: Tensor) -> Any:
+        return module.register_forward_hook(lambda _, args, out: out + vector.flatten().to(out))
+
+    blocks = model.blocks()
     with ExitStack() as hooks:
-        for block, heads, mlp in zip(model.blocks(), *values, strict=True):
-            if heads.any():
+        for (_, layer, kind), vector in vectors.items():
+            if (layer, kind) == (0, "resid"):
                 hooks.enter_context(
-                    block.out.register_forward_pre_hook(lambda _, args, v=heads: add(v, args[0]))
+                    after(model.part("embedding"), vector / embedding_multiplier(model.stack()))
                 )
-            if mlp.any():
-                writer = block.mlp_post_norm or block.mlp
-                hooks.enter_context(writer.register_forward_hook(lambda _, args, out, v=mlp: add(v, out)))
+                continue
+            block = blocks[layer - 1 if kind == "resid" else layer]
+            if kind in ("resid", "mlp"):
+                hooks.enter_context(after(block.mlp_post_norm or block.mlp, vector / block.multiplier))
+            elif kind in ("z", "neuron"):
+                hooks.enter_context(before(block.out if kind == "z" else block.down, vector))
+            else:
+                outputs = [torch.zeros(shape_of(module)[0]) for module in block.qkv]
+                block.split_qkv(outputs)["qkv".index(kind)].copy_(vector)
+                for module, shift in zip(block.qkv, outputs, strict=True):
+                    hooks.enter_context(after(module, shift))
         yield

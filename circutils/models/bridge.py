@@ -10,7 +10,7 @@ lazy from transformer_lens.model_bridge import TransformerBridge
 
 from circutils.errors import InputError
 from circutils.models.architectures import architecture_of
-from circutils.sites import parse
+from circutils.sites import parse, standard
 lazy from circutils.models.model import Model
 
 
@@ -19,7 +19,7 @@ def to_bridge(model: Model) -> Any:
 
     A bridge puts BOS before any string: give it token ids to get the runs that circutils makes.
     """
-    if "a" not in model.attention:
+    if model.translates:
         raise InputError(
             "TransformerLens cannot edit an encoder-decoder's attention: use read_attention and set_attention."
         )
@@ -67,8 +67,13 @@ def from_bridge(bridge: Any, tokenizer: Any) -> tuple[Any, Any]:
 
 
 def hook_name(component: str) -> tuple[str, int | None]:
-    """A component's TransformerLens hook, and its index on that hook's head axis (None for an MLP)."""
-    layer, head = parse(component)
-    if component[0] not in "am":
-        raise InputError(f"{component} is a head of a translation model, which has no bridge.")
-    return f"blocks.{layer}.{'hook_mlp_out' if head is None else 'attn.hook_z'}", head
+    """A component's TransformerLens hook, and its index among that hook's heads or neurons (None if it has neither)."""
+    site = parse(standard(component))
+    if site.stack != "a":
+        raise InputError(f"{component} is part of a translation model, which has no bridge.")
+    if site.kind == "resid":  # the last layer's output enters no block
+        return f"blocks.{site.layer - 1}.hook_resid_post" if site.layer else "blocks.0.hook_resid_pre", None
+    if site.kind == "mlp":
+        return f"blocks.{site.layer}.hook_mlp_out", None
+    hook = "mlp.hook_post" if site.kind == "neuron" else f"attn.hook_{site.kind}"
+    return f"blocks.{site.layer}.{hook}", site.unit

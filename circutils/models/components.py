@@ -1,4 +1,4 @@
-"""The components that a model has, and the sets of them that a caller names."""
+"""The sites that a model has, and the sets of them that a caller names."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -6,74 +6,148 @@ from typing import Any
 import pandas as pd
 
 from circutils.errors import InputError, choose
-from circutils.sites import is_component, parse, standard
-lazy from circutils.models.model import Model
+from circutils.models.model import Model, expect_model
+from circutils.sites import Point, Site, is_site, parse, standard
 
-Components = str | Iterable[str | Iterable[str]] | Mapping[Any, Iterable[str]]
+type Components = str | Iterable[str | Iterable[str]] | Mapping[Any, Iterable[str]]
+type Sets = dict[Any, list[Site]]
+
+GROUPS = {
+    "heads": ("z",),
+    "mlps": ("mlp",),
+    "all": ("z", "mlp"),
+    "resid": ("resid",),
+    "neurons": ("neuron",),
+    "q": ("q",),
+    "k": ("k",),
+    "v": ("v",),
+    "patterns": ("pattern",),
+}
+
+
+def shapes(model: Model) -> dict[Point, tuple[int, int]]:
+    """The number of units at each of the model's points, and their width. A pattern's is 0: it has no fixed one."""
+    expect_model(model)
+    found: dict[Point, tuple[int, int]] = {}
+    for block in model.every_block():
+        heads, groups = (block.n_heads, block.head_width), (block.n_kv_heads, block.head_width)
+        own = {"q": heads, "k": groups, "v": groups, "pattern": (block.n_heads, 0), "z": heads}
+        if block.n_neurons:
+            own["neuron"] = (block.n_neurons, 1)
+        if block.has_mlp:
+            own["mlp"] = (1, model.width)
+        found |= {(block.stack, block.layer, kind): shape for kind, shape in own.items()}
+    for stack, (n_layers, _) in model.attention.items():
+        if stack != "c":
+            found |= {(stack, layer, "resid"): (1, model.width) for layer in range(n_layers + 1)}
+    return found
+
+
+def list_sites(model: Model, group: str) -> list[Site]:
+    choose("kind of component", group, GROUPS)
+    units = {point: n for point, (n, _) in shapes(model).items() if point[2] in GROUPS[group]}
+    if not units:
+        raise _no_neurons(model)
+    by_stack = sorted(units, key=lambda point: "aedc".index(point[0]))
+    return [Site(*point, unit) for point in by_stack for unit in range(units[point])]
+
+
+def name_of(model: Model, site: Site) -> str:
+    return site.name(grouped=model.n_kv_heads < model.n_heads)
 
 
 def list_components(model: Model, kind: str = "all") -> list[str]:
-    """The model's `"heads"`, `"mlps"` or `"all"`, by layer, heads before the MLP."""
-    choose("kind of component", kind, ("heads", "mlps", "all"))
-    if "a" not in model.attention:
-        return [name for letter in model.attention for name in heads_of(model, letter) if kind != "mlps"]
-    names = []
-    for layer in range(model.n_layers):
-        names += [f"a{layer}.h{head}" for head in range(model.n_heads) if kind != "mlps"]
-        names += [f"m{layer}"] if kind != "heads" else []
-    return names
-
-
-def heads_of(model: Model, letter: str) -> list[str]:
-    layers, heads = model.attention[letter]
-    return [f"{letter}{layer}.h{head}" for layer in range(layers) for head in range(heads)]
+    """The model's `"heads"`, `"mlps"` or `"all"` of both, by layer; or its `"resid"`, `"neurons"`, `"q"`, `"k"`, `"v"`
+    or `"patterns"`.
+    """
+    return [name_of(model, site) for site in list_sites(model, kind)]
 
 
 def describe_components(model: Model) -> pd.DataFrame:
-    """Each component's `layer`, `kind` and `depth` (0 in the first layer, 1 in the last)."""
-    names = list_components(model)
-    parts = [parse(name) for name in names]
-    table = pd.DataFrame({"layer": [p.layer for p in parts], "kind": [p.kind for p in parts]}, index=names)
-    last = [max(model.attention[name[0].replace("m", "a")][0] - 1, 1) for name in names]
-    return table.assign(depth=table.layer / last).rename_axis("component")
-
-
-def component_sets(model: Model, components: Components, also: Collection[str] = ()) -> dict[Any, list[str]]:
-    """A `components` argument as labelled sets, each of which is edited together. `also` are further names to allow."""
-    if isinstance(components, str):
-        components = (
-            [components]
-            if is_component(standard(components)) or components in also
-            else list_components(model, components)
+    """Each head's and MLP's `layer`, `kind` and `depth` (0 in the first layer, 1 in the last)."""
+    sites = list_sites(model, "all")
+    rows = [
+        (
+            site.layer,
+            "head" if site.kind == "z" else "mlp",
+            site.layer / max(model.attention[site.stack][0] - 1, 1),
         )
-    if isinstance(components, Mapping):
-        sets = {label: _names(members) for label, members in components.items()}
-    elif isinstance(components, set | frozenset):
-        sets = {name: [name] for name in _names(components)}
+        for site in sites
+    ]
+    return pd.DataFrame(
+        rows, pd.Index([site.name() for site in sites], name="component"), ["layer", "kind", "depth"]
+    )
+
+
+def site_sets(model: Model, components: Components, kinds: Collection[str] | None = None) -> Sets:
+    """A `components` argument as labelled sets, each of which is edited together. They must be of these `kinds`."""
+    sets: Sets
+    if isinstance(components, str) and not is_site(standard(components)) and components != "input":
+        sets = {name_of(model, site): [site] for site in list_sites(model, components)}
+    elif isinstance(components, Mapping):
+        known = shapes(model)
+        sets = {label: _sites(model, known, members) for label, members in components.items()}
     else:
-        items = [
-            item if isinstance(item, str) or not isinstance(item, Iterable) else _names(item)
-            for item in components
-        ]
-        sets = {"+".join(names): names for names in map(_names, items)}
-        if len(set(map(str, items))) < len(items):
-            raise InputError("Some components are listed twice: list each once, or label them in a dict.")
+        sets = _unlabelled(model, components)
     if not sets:
         raise InputError("No components were given: pass 'heads', 'mlps', 'all' or a list of names.")
-    for name in {name for names in sets.values() for name in names} - set(also):
-        layer, head = parse(name)
-        if (shape := model.attention.get(name[0].replace("m", "a"))) is None:
-            examples = ", ".join(f"{letter}0.h0" for letter in model.attention)
-            raise InputError(f"{model.name} has no {name}: its heads have names such as {examples}.")
-        if layer >= shape[0] or (head or 0) >= shape[1]:
-            raise InputError(
-                f"{model.name} has no {name}: its layers are 0 to {shape[0] - 1} and its heads 0 to {shape[1] - 1}."
-            )
+    if kinds and (wrong := [site for site in every_site(sets) if site.kind not in kinds]):
+        groups = [group for group, own in GROUPS.items() if len(own) == 1 and own[0] in kinds]
+        raise InputError(
+            f"This method is not defined for {name_of(model, wrong[0])}: it takes {', '.join(groups)}."
+        )
     return sets
 
 
-def _names(members: str | Iterable[str]) -> list[str]:
+def every_site(sets: Sets) -> list[Site]:
+    return list(dict.fromkeys(site for sites in sets.values() for site in sites))
+
+
+def _unlabelled(model: Model, components: Any) -> Sets:
+    if isinstance(components, str):
+        components = [components]
+    items = sorted(components) if isinstance(components, set | frozenset) else list(components)
+    known, sets, typed = shapes(model), dict[str, list[Site]](), set()
+    for item in items:
+        sites = _sites(model, known, item)
+        label = "+".join(name_of(model, site) for site in sites)
+        sets[label] = sites
+        typed.add(item if isinstance(item, str) else label)
+    if len(typed) < len(items):
+        raise InputError("Some components are listed twice: list each once, or label them in a dict.")
+    return sets
+
+
+def _sites(model: Model, known: dict[Point, tuple[int, int]], members: Any) -> list[Site]:
     if isinstance(members, str) or not isinstance(members, Iterable):
-        return [standard(members)]
-    names = list(dict.fromkeys(map(standard, members)))
-    return sorted(names) if isinstance(members, set | frozenset) else names
+        members = [members]
+    names = sorted(members) if isinstance(members, set | frozenset) else members
+    return list(dict.fromkeys(_site(model, known, standard(name)) for name in names))
+
+
+def _site(model: Model, known: dict[Point, tuple[int, int]], name: str) -> Site:
+    site = parse("r0" if name == "input" else name)
+    if site.kind in ("k", "v") and ".kv" not in name:  # a head's key is its group's
+        site = site._replace(unit=site.unit // (model.n_heads // model.n_kv_heads))
+    if site.stack not in model.attention:
+        examples = ", ".join(f"{stack}0.h0" for stack in model.attention)
+        raise InputError(f"{model.name} has no {name}: its heads have names such as {examples}.")
+    n_layers, n_heads = model.attention[site.stack]
+    if site.kind == "neuron" and site.layer < n_layers and site.point not in known:
+        raise _no_neurons(model)
+    n_units = known.get(site.point, (0, 0))[0]
+    if site.unit >= n_units:
+        units = (
+            f"neurons 0 to {n_units - 1}"
+            if site.kind == "neuron" and n_units
+            else f"heads 0 to {n_heads - 1}"
+        )
+        raise InputError(f"{model.name} has no {name}: its layers are 0 to {n_layers - 1} and its {units}.")
+    return site
+
+
+def _no_neurons(model: Model) -> InputError:
+    return InputError(
+        f"The MLPs of {model.name} ({model.config.model_type}) are mixtures of experts, which have no fixed neurons: "
+        "use whole MLPs, such as m3."
+    )

@@ -1,6 +1,6 @@
-"""The choices that depend on the hardware: which matrix product runs, in what memory, and how much goes in one pass.
+"""Matmuls, by the fastest route that gives the same numbers.
 
-On x86 CPUs, float32 products go through oneDNN, with the activation fused in, instead of torch's default.
+On x86 CPUs, float32 matmuls go through oneDNN, with the activation fused in, instead of torch's default.
 `torch.backends.mkldnn.enabled = False` turns that off.
 """
 
@@ -8,37 +8,30 @@ import math
 import platform
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from circutils.models.precision import for_product
-lazy from circutils.models.model import Model
+from circutils.models.hooks import call, is_plain
+from circutils.models.precision import half, rounded
 
-RECORDING_BYTES = 1 << 30
-_CACHED_NUMBERS = 2_000_000
 _ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
 _TANH_GELU = ("NewGELUActivation", "FastGELUActivation", "GELUTanh")
 _FUSED: dict[str, Any] = dict.fromkeys(_TANH_GELU, ("gelu", [], "tanh")) | {
     "SiLUActivation": ("swish", [], ""),
     "ReLU": ("relu", [], ""),
 }
-
-
-def is_plain(module: nn.Module) -> bool:
-    """Whether nothing is attached to a module, so that computing it another way changes nothing."""
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+_GELU = 2 * math.sqrt(2 / math.pi)
+_WIDENED = 1 << 22  # weights at a time, so that the float32 copy needs no fresh memory
 
 
 def weights(module: Any) -> tuple[Tensor, Tensor | None] | None:
     """A plain linear module's weight, as [out, in], and bias. None for one that has to be called."""
-    if not is_plain(module) or type(module).__name__ not in ("Linear", "Conv1D") or module._modules:
+    if type(module).__name__ not in ("Linear", "Conv1D") or module._modules or not is_plain(module):
         return None
     weight = module.weight.detach()
-    return weight if isinstance(
-        module, nn.Linear
-    ) else weight.T, None if module.bias is None else module.bias.detach()
+    bias = None if module.bias is None else module.bias.detach()
+    return weight if isinstance(module, nn.Linear) else weight.T, bias
 
 
 def lay_out(module: nn.Module) -> None:
@@ -48,7 +41,7 @@ def lay_out(module: nn.Module) -> None:
     """
     for part in module.modules():
         for parameter in part.parameters(recurse=False):
-            if not (_ONEDNN and parameter.is_cpu and parameter.dtype == torch.float32):
+            if not (_ONEDNN and parameter.is_cpu and parameter.is_floating_point()):
                 continue
             if type(part).__name__ == "Conv1D" and parameter.ndim == 2:
                 parameter.data = parameter.data.T.contiguous().T
@@ -56,101 +49,117 @@ def lay_out(module: nn.Module) -> None:
                 parameter.data = parameter.data.clone()
 
 
-def linear(module: Any, x: Tensor, activation: nn.Module | None = None) -> Tensor:
-    """`activation(module(x))`, by the fastest route that gives the same numbers.
-
-    Weights get a gradient only if the module is in training mode.
-    """
-    kind = type(activation).__name__ if activation is not None and is_plain(activation) else ""
+def linear(module: Any, x: Tensor, activation: Any = None) -> Tensor:
+    """`activation(module(x))`. Weights get a gradient only if the module is in training mode."""
     if not (parameters := weights(module)):
-        y = module(x.contiguous())
-    elif module.training and module.weight.requires_grad:
-        y = _Product.apply(
-            x, module.weight if isinstance(module, nn.Linear) else module.weight.T, module.bias
-        )
-    elif x.requires_grad:
-        y = _Product.apply(x, *parameters)
-    elif kind in _FUSED and _uses_onednn(x):
-        return torch.ops.mkldnn._linear_pointwise(x, *parameters, *_FUSED[kind])
-    else:
-        y = _product(x, *parameters)
-    return y if activation is None else activate(activation, y)
+        return activate(activation, call(module, x.contiguous()))
+    if module.training and module.weight.requires_grad:
+        weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
+        return activate(activation, _Matmul.apply(x, weight, module.bias))
+    if x.requires_grad:
+        return activate(activation, _Matmul.apply(x, *parameters))
+    fused = _FUSED.get(type(activation).__name__)
+    if fused and is_plain(activation) and _uses_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(x, *_widened(*parameters), *fused)
+    return activate(activation, matmul(x, *parameters))
+
+
+def linear_from(module: Any, x: Tensor, recorded_x: Tensor, recorded_y: Tensor) -> Tensor:
+    """`module(x)` as its recorded output plus a half-precision matmul of the difference. The module must be plain."""
+    precision, parameters = half(), weights(module)
+    assert precision and parameters
+    difference, weight = (x - recorded_x).to(precision.dtype), precision.weight(parameters[0])
+    change = _Matmul.apply(difference, weight, None) if x.requires_grad else F.linear(difference, weight)
+    return change.float().add_(recorded_y)
 
 
 def reroute(module: nn.Module) -> Any:
-    """Make a stand-in's own forward pass use these products."""
+    """Make the forward pass of a model's shallow copy use these matmuls."""
     for part in module.modules():
         if isinstance(part, nn.Linear) and weights(part):
-            vars(part)["forward"] = lambda x, w=part.weight, b=part.bias: _Product.apply(x, w, b)
+            vars(part)["forward"] = lambda x, w=part.weight, b=part.bias: _Matmul.apply(x, w, b)
     return module
 
 
 def contract(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.T` for two matrices of activations."""
     is_simple = a.numel() and not (a.requires_grad or b.requires_grad)
-    return _product(a, b, None) if is_simple and _uses_onednn(a) else a @ b.T
+    return matmul(a, b) if is_simple and _uses_onednn(a) else a @ b.T
 
 
-def activate(activation: nn.Module, x: Tensor) -> Tensor:
-    is_gelu = type(activation).__name__ in _TANH_GELU and is_plain(activation)
-    return F.gelu(x, approximate="tanh") if is_gelu else activation(x)
+def activate(activation: Any, x: Tensor) -> Tensor:
+    if activation is None:
+        return x
+    if type(activation).__name__ not in _TANH_GELU or not is_plain(activation):
+        return call(activation, x)
+    if not x.is_cpu or x.requires_grad or x.dtype != torch.float32:
+        return F.gelu(x, approximate="tanh")
+    # The same function through a sigmoid, which on a CPU takes half as long as torch's tanh.
+    inner = torch.addcmul(x.new_tensor(_GELU), x, x, value=0.044715 * _GELU)
+    return inner.mul_(x).sigmoid_().mul_(x)
+
+
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` in the precision of `x`, or in that of training's autocast."""
+    if _autocasts(x):
+        return F.linear(*_for_training(x, weight), bias)
+    if x.dtype != torch.float32:
+        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    step = max(1, _WIDENED // weight.shape[1])
+    if weight.dtype != torch.float32 and x.is_cpu and len(weight) > step:
+        starts = range(0, len(weight), step)
+        parts = [
+            matmul(x, weight[i : i + step], None if bias is None else bias[i : i + step]) for i in starts
+        ]
+        return torch.cat(parts, -1)
+    if _uses_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(x, *_widened(weight, bias), "none", [], "")
+    return F.linear(x, *_widened(weight, bias))
+
+
+def _widened(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return weight.float(), None if bias is None else bias.float()
+
+
+def _autocasts(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def _uses_onednn(x: Tensor) -> bool:
-    enabled = _ONEDNN and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
-    return enabled and x.is_cpu and x.dtype == torch.float32
+    return (
+        _ONEDNN
+        and x.is_cpu
+        and x.dtype == torch.float32
+        and bool(torch.backends.mkldnn.enabled)
+        and not _autocasts(x)
+    )
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _uses_onednn(x):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(*for_product(x, weight), bias)
+def _for_training(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = torch.get_autocast_dtype(x.device.type)
+    return x.to(dtype), rounded(weight, dtype)
 
 
-class _Product(torch.autograd.Function):
-    """A product that keeps its input only if the weight needs a gradient."""
+class _Matmul(torch.autograd.Function):
+    """A matmul that keeps its input only if the weight needs a gradient, and never a widened weight."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        x, weight = for_product(x, weight, changing=context.needs_input_grad[1])
+        if _autocasts(x):
+            x, weight = _for_training(x, weight)
+        context.half = half()
         context.save_for_backward(x if context.needs_input_grad[1] else None, weight)
-        return _product(x, weight, bias)
+        return matmul(x, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needs, flat = context.saved_tensors, context.needs_input_grad, gradient.flatten(0, -2)
+        x, weight = context.saved_tensors
+        of_x, of_weight, of_bias = context.needs_input_grad
+        flat = gradient.flatten(0, -2)
+        if context.half:
+            gradient, weight = gradient.to(context.half.dtype), context.half.weight(weight)
         return (
-            _product(gradient, weight.T, None) if needs[0] else None,
-            _product(flat.T, x.flatten(0, -2).T, None) if needs[1] else None,
-            flat.sum(0) if needs[2] else None,
+            matmul(gradient, weight.T).to(flat.dtype) if of_x else None,
+            matmul(flat.T, x.flatten(0, -2).T) if of_weight else None,
+            flat.sum(0) if of_bias else None,
         )
-
-
-def buffer(like: Tensor, *shape: int) -> Tensor:
-    """`like.new_empty(shape)`, for a large one. numpy asks Linux for large pages, which are far quicker to fill at first."""
-    if not like.is_cpu:
-        return like.new_empty(shape)
-    size = math.prod(shape) * like.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    return torch.from_numpy(raw[-raw.ctypes.data % 64 :])[:size].view(like.dtype).view(shape)
-
-
-def attention_dtype(values: Tensor) -> torch.dtype:
-    """On a CPU, torch's attention is several times slower in half precision than in float32."""
-    return torch.float32 if values.is_cpu else values.dtype
-
-
-def pass_tokens(model: Model) -> int:
-    """Tokens in one pass: enough to fill the processor, and on a CPU few enough to stay in its cache."""
-    return 1024 if model.module.device.type in ("cpu", "meta") else 8192
-
-
-def cached_tokens(x: Tensor, copies: int) -> int:
-    """How many tokens of `x` to work on at once, so that this many copies of them stay in a CPU's cache."""
-    return max(1, _CACHED_NUMBERS // (copies * x.shape[-1])) if x.is_cpu else x[..., 0].numel()
-
-
-def batch_tokens(model: Model) -> int:
-    """Tokens in one batch of prompts, so that its two recorded runs fit in `RECORDING_BYTES`."""
-    per_token = 2 * 5 * model.n_layers * model.width * model.dtype.itemsize
-    return min(2 * pass_tokens(model), RECORDING_BYTES // per_token)

@@ -14,20 +14,15 @@ from circutils.errors import InputError, unknown
 from circutils.models import checkpoints, kernels
 from circutils.models.architectures import (
     ARCHITECTURES,
+    MULTIMODAL,
     architecture_of,
-    refuse_quantised,
     unsupported,
 )
 from circutils.models.bridge import from_bridge
-from circutils.models.model import Model, Translator
-from circutils.models.translators import LAYOUTS
+from circutils.models.model import Model
 lazy from circutils.models.adapters import merge_adapter
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def _wrap(module: Any, *arguments: Any) -> Model:
-    return (Translator if module.config.model_type in LAYOUTS else Model)(module, *arguments)
 
 
 def load_model(
@@ -49,11 +44,11 @@ def load_model(
     if isinstance(source, str | PathLike):
         name = str(source)
         module, tokenizer = _from_checkpoint(name, tokenizer, device, dtype or "float32", device_map)
-        return _wrap(module, tokenizer, name, bos, chat)
+        return Model(module, tokenizer, name, bos, chat)
     if (device, dtype, device_map) != (None, None, None):
         raise InputError("A loaded model is used as it is: move or cast it yourself with `.to(...)`.")
     if isinstance(source, Model):
-        return _wrap(source.module, tokenizer or source.tokenizer, source.name, bos, chat)
+        return Model(source.module, tokenizer or source.tokenizer, source.name, bos, chat)
     if type(source).__module__.startswith("transformer_lens"):
         source, tokenizer = from_bridge(source, tokenizer)
     if type(source).__module__.startswith("peft"):
@@ -64,7 +59,7 @@ def load_model(
         raise InputError(f"Cannot load a {type(source).__name__}: give a hub id, a folder or a model.")
     if tokenizer is None:
         raise InputError("A loaded model needs its tokenizer: call load_model(model, tokenizer=...).")
-    return _wrap(source, tokenizer, source.name_or_path or source.config.model_type, bos, chat)
+    return Model(source, tokenizer, source.name_or_path or source.config.model_type, bos, chat)
 
 
 @torch.inference_mode(False)  # weights made in that mode could never be used with gradients
@@ -81,11 +76,10 @@ def _from_checkpoint(name: str, tokenizer: Any, device: Any, dtype: Any, device_
     where = {"revision": commit, "trust_remote_code": False}
     stored = Path(transformers.utils.cached_file(source, "config.json", revision=commit))
     model_type = json.loads(stored.read_bytes()).get("model_type")
-    if model_type not in (*ARCHITECTURES, *LAYOUTS, "gemma3"):
+    if model_type not in (*ARCHITECTURES, *MULTIMODAL):
         raise unsupported(model_type)
     config = transformers.AutoConfig.from_pretrained(source, **where)
-    translates = model_type in LAYOUTS
-    (refuse_quantised if translates else architecture_of)(config)  # before the weights are downloaded
+    translates = architecture_of(config).translates  # refuses before the weights are downloaded
     loader = transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
     if tokenizer is None:
         with suppress(ValueError):

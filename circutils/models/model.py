@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from circutils.errors import InputError
-from circutils.models.architectures import Block, architecture_of, head_width, refuse_quantised
-from circutils.models.translators import LAYOUTS, Sublayer, sublayers
+from circutils.models.architectures import ARCHITECTURES, architecture_of, find
+from circutils.models.blocks import Block
 
 MAX_TOKENS = 16_384
 
@@ -22,49 +22,37 @@ class Model:
     name: str
     bos: bool | None = None
     chat: bool = False
-    verified: bool = field(default=False, init=False)  # the replay has been compared with `module`
+    verified: bool = field(default=False, init=False)  # the engine has been compared with `module`
 
     def __post_init__(self) -> None:
         self.architecture = architecture_of(self.module.config)
-        self.config = self.module.config.get_text_config()
-        self.n_layers: int = self.config.num_hidden_layers
-        self.n_heads: int = self.config.num_attention_heads
+        self.translates = self.architecture.translates
+        self.config = self.module.config if self.translates else self.module.config.get_text_config()
+        self._refuse_what_cannot_run()
+        self.decoder = "d" if self.translates else "a"  # the stack whose stream becomes logits
+        blocks = self.every_block()
+        self.attention = {
+            block.stack: (block.layer + 1, block.n_heads) for block in blocks
+        }  # layers and heads
+        self.n_layers, self.n_heads = self.attention[self.decoder]
+        self.n_kv_heads, self.head_width = blocks[-1].n_kv_heads, blocks[-1].head_width
         self.width: int = self.config.hidden_size
-        self.head_width = head_width(self.config)
-        self.attention = {"a": (self.n_layers, self.n_heads)}  # the layers and heads of each kind
-        self.max_tokens: int = min(self.config.max_position_embeddings, MAX_TOKENS)
-        if self.module.get_output_embeddings() is None:
-            raise InputError("This model has no language-model head: load it with AutoModelForCausalLM.")
-        if self.chat and not self.tokenizer.chat_template:
-            raise InputError(f"{self.name} has no chat template: load it with chat=False.")
-        if self.bos and self.tokenizer.bos_token_id is None:
-            raise InputError(f"{self.name} has no BOS token: leave out bos=True.")
+        self.max_tokens: int = min(getattr(self.config, "max_position_embeddings", None) or 1024, MAX_TOKENS)
+        self.start_id: Any = getattr(self.config, "decoder_start_token_id", None)
+        # Past this many tokens, LongRoPE turns every position of a text by other angles.
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        is_long_rope = rope.get("rope_type") == "longrope"
+        self.long_above: int | None = rope["original_max_position_embeddings"] if is_long_rope else None
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.module.dtype
-
-    def part(self, name: str) -> Any:
-        """A module of the decoder by its name in the architecture table, or None."""
-        expect_decoder(self)
-        decoder = getattr(self.module.base_model, "language_model", self.module.base_model)
-        return getattr(decoder, getattr(self.architecture, name), None)
-
-    def blocks(self) -> list[Block]:
-        modules = enumerate(self.part("blocks"))
-        return [Block(module, layer, self.architecture, self.config) for layer, module in modules]
-
-    def __repr__(self) -> str:
-        dtype = str(self.dtype).removeprefix("torch.")
-        return f"Model({self.name!r}, {self.n_layers} layers of {self.n_heads} heads, {dtype})"
-
-
-class Translator(Model):
-    """An encoder-decoder. Its heads are named `e0.h0`, `d0.h0` and `c0.h0`: encoder, decoder and cross-attention."""
-
-    def __post_init__(self) -> None:
-        self.config, self.layout = self.module.config, LAYOUTS[self.module.config.model_type]
-        refuse_quantised(self.config)
+    def _refuse_what_cannot_run(self) -> None:
+        if not self.translates:
+            if self.module.get_output_embeddings() is None:
+                raise InputError("This model has no language-model head: load it with AutoModelForCausalLM.")
+            if self.chat and not self.tokenizer.chat_template:
+                raise InputError(f"{self.name} has no chat template: load it with chat=False.")
+            if self.bos and self.tokenizer.bos_token_id is None:
+                raise InputError(f"{self.name} has no BOS token: leave out bos=True.")
+            return
         if not self.config.is_encoder_decoder or not hasattr(self.module, "lm_head"):
             raise InputError("This model cannot translate: load it with AutoModelForSeq2SeqLM.")
         if self.chat or self.bos is not None:
@@ -73,35 +61,65 @@ class Translator(Model):
             )
         if len({parameter.device for parameter in self.module.parameters()}) > 1:
             raise InputError("A translation model must lie on one device: load it without a device_map.")
-        self.attention = {s.kind: (s.layer + 1, s.n_heads) for s in self.sublayers()}
-        self.n_layers, self.n_heads = self.attention["d"]
-        self.width, self.start_id = self.config.d_model, self.config.decoder_start_token_id
-        self.max_tokens = getattr(self.config, "max_position_embeddings", None) or 1024
 
-    def sublayers(self) -> list[Sublayer]:
-        return sublayers(self.module)
+    @property
+    def dtype(self) -> torch.dtype:
+        """How the weights are stored."""
+        return self.module.dtype
+
+    def stack(self, name: str | None = None) -> Any:
+        """The module that holds the decoder's parts, or with `"e"` the encoder's."""
+        if self.translates:
+            return self.module.get_encoder() if name == "e" else self.module.get_decoder()
+        return getattr(self.module.base_model, "language_model", self.module.base_model)
+
+    def part(self, name: str, stack: str | None = None) -> Any:
+        """A module of a stack by its name in the architecture table, or None."""
+        return find(self.stack(stack), getattr(self.architecture, name))
+
+    def blocks(self, stack: str | None = None) -> list[Block]:
+        """The decoder's blocks, or with `"e"` the encoder's, in the order in which they run."""
+        kinds = "e" if stack == "e" else "dc" if self.translates else "a"
+        return [
+            Block(module, kind, layer, self.architecture, self.config)
+            for layer, module in enumerate(self.part("blocks", stack))
+            for kind in kinds
+        ]
+
+    def every_block(self) -> list[Block]:
+        return self.blocks("e") + self.blocks() if self.translates else self.blocks()
 
     def __repr__(self) -> str:
-        return super().__repr__().replace(", ", f", {self.attention['e'][0]} encoder and ", 1)
+        encoder = f"{self.attention['e'][0]} encoder and " if self.translates else ""
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"Model({self.name!r}, {encoder}{self.n_layers} layers of {self.n_heads} heads, {dtype})"
 
 
-def expect_decoder(model: object) -> None:
+def expect_model(model: object) -> None:
     if not isinstance(model, Model):
         raise InputError(f"Expected a circutils model, not a {type(model).__name__}: call load_model first.")
-    if isinstance(model, Translator):
+
+
+def expect_decoder(model: Model) -> None:
+    expect_model(model)
+    if model.translates:
         raise InputError(
             f"{model.name} is an encoder-decoder, and this needs a decoder-only model. With a translation model, "
-            "use contrast, read_attention, set_attention, disable_heads and tune_attention."
+            "use patch, ablate, contrast, read_attention, set_attention, disable_heads and tune_attention."
         )
 
 
-def expect_translator(model: object) -> None:
-    if not isinstance(model, Translator):
-        raise InputError(f"This needs a translation model from load_model, of type {', '.join(LAYOUTS)}.")
+def expect_translator(model: Model) -> None:
+    if not isinstance(model, Model) or not model.translates:
+        kinds = ", ".join(name for name, row in ARCHITECTURES.items() if row.translates)
+        raise InputError(f"This needs a translation model from load_model, of type {kinds}.")
 
 
-def stand_in(model: Model) -> Model:
+def shallow_copy(model: Model) -> Model:
     """New modules over the same weights, frozen."""
-    shared: dict[int, Any] = {id(p): torch.nn.Parameter(p.detach(), False) for p in model.module.parameters()}
+    with torch.inference_mode(False):
+        shared: dict[int, Any] = {
+            id(p): torch.nn.Parameter(p.detach(), False) for p in model.module.parameters()
+        }
     shared |= {id(buffer): buffer for buffer in model.module.buffers()}
     return replace(model, module=deepcopy(model.module, shared))

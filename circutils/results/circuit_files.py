@@ -15,7 +15,7 @@ from circutils.errors import InputError
 from circutils.io.formats import check_format
 from circutils.io.text import MAX_BYTES, decode, opening
 from circutils.io.workbooks import read_sheets
-from circutils.models.components import component_sets
+from circutils.models.components import site_sets
 from circutils.models.model import Model
 from circutils.results.circuits import FORMAT, Circuit
 from circutils.results.graph import Graph
@@ -62,10 +62,8 @@ def read_circuit(model: Model, source: Any) -> Circuit:
     names = [standard(name) for name in _listed(source)]
     if not names or any("->" in name for name in names):
         return Circuit(graph.mask(names), graph, model.name)
-    wanted = {
-        "input",
-        *component_sets(model, {"": [name for name in names if name not in ("input", "logits")]})[""],
-    }
+    nodes_named = [name for name in names if name not in ("input", "logits")]
+    wanted = {"input", *(site.name() for site in site_sets(model, {"": nodes_named}, ("z", "mlp"))[""])}
     every_mlp = not any(name[0] == "m" for name in wanted)
     nodes = np.array([name in wanted or (every_mlp and name[0] == "m") for name in graph.sources])
     return Circuit(graph.edges & nodes & graph.inputs_of(nodes)[:, None], graph, model.name)

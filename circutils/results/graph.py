@@ -7,20 +7,28 @@ each MLP, and `logits`. A set of edges is a boolean matrix [destinations, source
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from circutils.errors import InputError, listing
-lazy from circutils.models.model import Model
+lazy from circutils.models.model import Model, expect_decoder
+
+
+class Stage(NamedTuple):
+    """A step of the model that reads the residual stream, writes to it, or both."""
+
+    layer: int
+    kind: str  # input, heads, mlp or logits
+
+
+INPUT = Stage(0, "input")
 
 
 @dataclass(frozen=True)
 class Graph:
-    """The model runs in stages: 2l is layer l's attention, 2l + 1 its MLP, and the last is the logits.
-
-    Stage -1 is the embedding. Each stage reads at `reads(stage)` and writes at `writes(stage)`.
-    """
+    """The model runs in stages. Each has its destinations at `reads(stage)` and its sources at `writes(stage)`."""
 
     n_layers: int
     n_heads: int
@@ -29,17 +37,47 @@ class Graph:
 
     @classmethod
     def of(cls, model: Model) -> Graph:
-        n_kv_heads = getattr(model.config, "num_key_value_heads", None) or model.n_heads
-        return cls(model.n_layers, model.n_heads, n_kv_heads, model.architecture.parallel(model.config))
+        expect_decoder(model)
+        if model.architecture.norms_across_heads:
+            raise InputError(
+                f"Edges are not defined for {model.config.model_type} models, which normalise the queries of all heads "
+                "together, so that no head has an input of its own: use patch and attribute on its components."
+            )
+        return cls(model.n_layers, model.n_heads, model.n_kv_heads, model.architecture.parallel(model.config))
 
-    def reads(self, stage: int) -> slice:
-        inputs = self.n_heads + 2 * self.n_kv_heads
-        start = stage // 2 * (inputs + 1) + stage % 2 * inputs
-        return slice(start, start + (1 if stage % 2 or stage == 2 * self.n_layers else inputs))
+    @cached_property
+    def stages(self) -> list[Stage]:
+        """Those between the input and the logits, in order."""
+        return [Stage(layer, kind) for layer in range(self.n_layers) for kind in ("heads", "mlp")]
 
-    def writes(self, stage: int) -> slice:
-        start = 1 + stage // 2 * (self.n_heads + 1) + stage % 2 * self.n_heads
-        return slice(start, start + (1 if stage % 2 else self.n_heads))
+    @property
+    def logits(self) -> Stage:
+        return Stage(self.n_layers, "logits")
+
+    @property
+    def head_inputs(self) -> int:
+        """The q, k and v inputs of one layer."""
+        return self.n_heads + 2 * self.n_kv_heads
+
+    def reads(self, stage: Stage) -> slice:
+        first = stage.layer * (self.head_inputs + 1)
+        if stage.kind == "heads":
+            return slice(first, first + self.head_inputs)
+        only = first + self.head_inputs if stage.kind == "mlp" else first
+        return slice(only, only + 1)
+
+    def writes(self, stage: Stage) -> slice:
+        if stage == INPUT:
+            return slice(0, 1)
+        first = 1 + stage.layer * (self.n_heads + 1)
+        if stage.kind == "mlp":
+            return slice(first + self.n_heads, first + self.n_heads + 1)
+        return slice(first, first + self.n_heads)
+
+    def upstream(self, stage: Stage) -> slice:
+        """The sources that a stage reads."""
+        first_unseen = stage._replace(kind="heads") if self.parallel else stage
+        return slice(0, self.writes(first_unseen).start)
 
     @cached_property
     def sources(self) -> list[str]:
@@ -59,8 +97,8 @@ class Graph:
     def edges(self) -> np.ndarray:
         """Every edge that exists."""
         edges = self.empty()
-        for stage in range(2 * self.n_layers + 1):
-            edges[self.reads(stage), : self.writes(stage - (self.parallel and stage % 2)).start] = True
+        for stage in (*self.stages, self.logits):
+            edges[self.reads(stage), self.upstream(stage)] = True
         return edges
 
     @cached_property
@@ -68,8 +106,10 @@ class Graph:
         """[destinations, sources]: the nodes that each destination is an input of. `logits` has none."""
         feeds, heads = self.empty(), np.eye(self.n_heads, dtype=bool)
         groups = np.eye(self.n_kv_heads, dtype=bool).repeat(self.n_heads // self.n_kv_heads, axis=1)
-        for stage in range(2 * self.n_layers):
-            feeds[self.reads(stage), self.writes(stage)] = stage % 2 or np.vstack([heads, groups, groups])
+        for stage in self.stages:
+            feeds[self.reads(stage), self.writes(stage)] = (
+                True if stage.kind == "mlp" else np.vstack([heads, groups, groups])
+            )
         return feeds
 
     def empty(self) -> np.ndarray:

@@ -16,12 +16,13 @@ lazy from matplotlib.axes import Axes
 from circutils.errors import InputError, choose
 from circutils.io.files import short_name, write_whole
 from circutils.io.formats import read_tensors
-from circutils.sites import is_component, parse, standard
+from circutils.sites import HEAD_KINDS, is_site, parse, standard
 from circutils.stats import estimates
 lazy from circutils import plots
 lazy from circutils.results.graph import Graph
 
 FORMAT = 1
+MAX_SCORES = 500_000_000  # that a method may keep
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -182,11 +183,16 @@ def _as_grid(series: pd.Series) -> pd.DataFrame | None:
     if series.index.nlevels == 2:
         return series.unstack().reindex(index=series.index.unique(0), columns=series.index.unique(1))
     names = series.index.tolist()
-    if len(names) < 2 or not all(map(is_component, names)) or len({name[0] for name in names} - {"m"}) != 1:
+    if len(names) < 2 or not all(map(is_site, names)):
         return None
-    cells = [(part.layer, -1 if part.head is None else part.head) for part in map(parse, names)]
-    grid = series.set_axis(pd.MultiIndex.from_tuples(cells, names=["layer", "head"])).unstack()
-    if grid.isna().any(axis=None):
+    sites = list(map(parse, names))
+    of_heads = {(site.stack, site.kind) for site in sites if site.kind != "mlp"}
+    if len(of_heads) != 1 or not all(site.kind in (*HEAD_KINDS, "mlp") for site in sites):
+        return None
+    cells = pd.MultiIndex.from_tuples(
+        [(s.layer, -1 if s.kind == "mlp" else s.unit) for s in sites], names=["layer", "head"]
+    )
+    if not cells.is_unique or (grid := series.set_axis(cells).unstack()).isna().any(axis=None):
         return None
     return grid[sorted(grid.columns, key=lambda head: head < 0)].rename(columns={-1: "MLP"})
 

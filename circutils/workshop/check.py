@@ -14,10 +14,10 @@ from torch import Tensor
 
 from circutils import stats
 from circutils.methods.ablation import ablate
+from circutils.methods.attribution import head_saliency
 from circutils.methods.edges.attribution import attribute_edges
 from circutils.methods.edges.patching import patch_paths
 from circutils.methods.patching import patch
-from circutils.methods.saliency import head_saliency
 from circutils.models.model import Model
 
 Answer = Callable[..., Any]

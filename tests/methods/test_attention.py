@@ -8,7 +8,7 @@ import tiny_translators as slow
 import torch
 
 import circutils as cu
-from circutils.methods.attention.patterns import force
+from circutils.engine.changes import Force
 
 # Candidates that part before the pronoun, a repeated pronoun, an absent antecedent, and a tie in tokens.
 AWKWARD = [
@@ -44,9 +44,9 @@ def some_items(translator, **options):
 
 
 def test_the_forced_mass_is_exact_and_masked_keys_stay_masked():
-    assert force(torch.zeros(4), torch.arange(4) == 0, torch.tensor(0.5)).softmax(
-        -1
-    ).tolist() == pytest.approx([1 / 2] + [1 / 6] * 3)
+    assert Force(0.5)(torch.zeros(4), torch.arange(4) == 0).softmax(-1).tolist() == pytest.approx(
+        [1 / 2] + [1 / 6] * 3
+    )
     torch.manual_seed(0)
     scores, keys, visible = 10 * torch.randn(400, 6), torch.rand(400, 6) < 0.4, torch.rand(400, 6) < 0.7
     visible[:, 0] = True
@@ -54,7 +54,7 @@ def test_the_forced_mass_is_exact_and_masked_keys_stay_masked():
     edited, others = (keys & visible).any(1) & (~keys & visible).any(1), ~keys & visible
     assert 0 < edited.sum() < len(edited)
     for mass in (0.01, 0.5, 0.99):
-        new = force(scores, keys, torch.tensor(mass))
+        new = Force(mass)(scores, keys)
         assert ((new.softmax(-1) * keys).sum(1)[edited] - mass).abs().max() < 1e-5
         assert not new.softmax(-1)[~visible].any()
         assert torch.equal(new[others], scores[others]) and torch.equal(new[~edited], scores[~edited])
@@ -167,11 +167,9 @@ def test_tuning_changes_only_the_heads_query_and_key_slices(translator, tmp_path
     )
     tuned, allowed = cu.load_update(tmp_path / "heads").merged(translator), {}
     for head in heads:
-        sublayer = next(s for s in tuned.sublayers() if f"{s.kind}{s.layer}" == head[:2])
-        rows = torch.arange(sublayer.q.out_features).chunk(sublayer.n_heads)[int(head[-1])].tolist()
-        allowed |= {
-            parameter: rows for module in (sublayer.q, sublayer.k) for parameter in module.parameters()
-        }
+        block = next(s for s in tuned.every_block() if f"{s.stack}{s.layer}" == head[:2])
+        rows = torch.arange(block.qkv[0].out_features).chunk(block.n_heads)[int(head[-1])].tolist()
+        allowed |= {parameter: rows for module in block.qkv[:2] for parameter in module.parameters()}
     for name, parameter in tuned.module.named_parameters():
         moved = (parameter != before[name]).reshape(len(parameter), -1).any(1).nonzero()[:, 0].tolist()
         assert moved == allowed.get(parameter, []), name
@@ -206,7 +204,6 @@ def test_bad_arguments_are_refused(translator, model):
         (lambda: cu.disable_heads(translator, items, [["d0.h0", "c0.h0"]]), "such as d0.h0"),
         (lambda: cu.disable_heads(translator, items, ["a0.h0"]), "has no a0.h0"),
         (lambda: cu.tune_attention(translator, items[4:], {"d0.h0": "T_P->T_C"}), "No item has"),
-        (lambda: cu.patch(translator, tiny.pairs()), "encoder-decoder"),
         (lambda: cu.attribute_edges(translator, tiny.pairs()), "encoder-decoder"),
         (lambda: cu.read_attention(model, tiny.pairs(), "T_P->T_C"), "attention of kind a"),
         (lambda: cu.disable_heads(model, tiny.pairs(), ["m0"]), "such as a0.h0"),

@@ -8,7 +8,6 @@ import tiny
 import torch
 
 import circutils as cu
-from circutils.models import kernels
 from circutils.sites import parse
 
 CLASSIFIER = cu.Classifier("{text} near", ["cat", "dog", "bird"])
@@ -40,12 +39,18 @@ def test_scores_match_a_plain_two_stream_pass(tokenizer, architecture, positions
                 return torch.cat([z[:1], rest, means["last"][name][None]])
 
             (beta, gamma), heads = slow_streams.decompose(
-                model, ids, parse(name), centre, attention == "separate", signs, signs
+                model,
+                ids,
+                (parse(name).layer, parse(name).unit),
+                centre,
+                attention == "separate",
+                signs,
+                signs,
             )
             torch.testing.assert_close(beta + gamma, model.module(ids[None]).logits[0, -1], atol=1e-4, rtol=0)
             beta, gamma = beta[words], gamma[words]
             output[:, at, row] = beta[0] - beta[1:].mean(), beta.abs().sum() / gamma.abs().sum()
-            for to, (layer, head) in enumerate(map(parse, names)):
+            for to, (_, layer, _, head) in enumerate(map(parse, names)):
                 if layer > parse(name).layer:
                     beta, gamma, matrix = heads[layer]
                     written = beta[head] @ matrix.detach().unflatten(0, (model.n_heads, -1))[head]
@@ -59,15 +64,15 @@ def test_scores_match_a_plain_two_stream_pass(tokenizer, architecture, positions
         np.testing.assert_allclose(found.onto[score], onto[at], atol=3e-4, rtol=1e-3)
 
 
-def test_a_head_at_its_mean_is_irrelevant_and_batches_change_nothing(any_model, monkeypatch):
-    prompts = prompts_for(any_model)
-    own = {"last": cu.label_means(any_model, prompts[:1])}
-    assert cu.decompose(any_model, prompts[:1], means=own).directional.per_pair.abs().max(axis=None) < 1e-4
-    together = [cu.decompose(any_model, prompts, where) for where in ("last", "all")]
-    monkeypatch.setattr(kernels, "pass_tokens", lambda model: 1)
-    monkeypatch.setattr(kernels, "RECORDING_BYTES", 1)
+def test_a_head_at_its_mean_is_irrelevant_and_batches_change_nothing(decomposable, monkeypatch):
+    prompts = prompts_for(decomposable)
+    own = {"last": cu.label_means(decomposable, prompts[:1])}
+    assert cu.decompose(decomposable, prompts[:1], means=own).directional.per_pair.abs().max(axis=None) < 1e-4
+    together = [cu.decompose(decomposable, prompts, where) for where in ("last", "all")]
+    monkeypatch.setattr("circutils.models.memory.pass_tokens", lambda model: 1)
+    monkeypatch.setattr("circutils.models.memory.budget", lambda model: 1)
     for where, expected in zip(("last", "all"), together, strict=True):
-        alone = cu.decompose(any_model, prompts, where)
+        alone = cu.decompose(decomposable, prompts, where)
         assert expected.directional.per_pair.abs().max(axis=None) > 1e-3
         np.testing.assert_allclose(alone.directional.per_pair, expected.directional.per_pair, atol=2e-4)
         np.testing.assert_allclose(alone.onto["directional"], expected.onto["directional"], atol=2e-4)

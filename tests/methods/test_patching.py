@@ -47,7 +47,7 @@ def test_batching_and_back_end_change_nothing(model, monkeypatch):
     together = cu.patch(model, rows, "all").per_pair
     assert_allclose(cu.patch(model, rows, "all", batch_size=1).per_pair, together, atol=1e-4)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    monkeypatch.setattr("circutils.engine.sweeps._MOST_LOGITS", 1)
+    monkeypatch.setattr("circutils.engine.metrics._MOST_LOGITS", 1)
     monkeypatch.setattr("circutils.engine.sweeps._MOST_COLUMNS", 20)
     assert_allclose(cu.patch(model, rows, "all").per_pair, together, atol=1e-4)
 

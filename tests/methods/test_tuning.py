@@ -37,7 +37,7 @@ def plain_loss(module, tokenizer, prompts):
 
 @pytest.mark.parametrize("what", [HEADS, "full"], ids=["heads", "full"])
 def test_steps_match_a_full_backward_pass_with_gradient_masks(any_model, what, monkeypatch):
-    monkeypatch.setattr(kernels, "pass_tokens", lambda model: 8)
+    monkeypatch.setattr("circutils.models.memory.pass_tokens", lambda model: 8)
     prompts, before = prompts_for(any_model, 24), state(any_model)
     update = cu.tune(
         any_model, prompts, what, epochs=3, batch_size=24, learning_rate=2e-3, precision="float32"
@@ -136,13 +136,6 @@ def test_rounding_to_bfloat16_keeps_changes_smaller_than_its_steps(model):
     weight = (0.2 * torch.randn(200, 300, generator=torch.Generator().manual_seed(1))).bfloat16().float().T
     assert torch.equal(precision.rounded(weight, torch.bfloat16).float(), weight)
     assert (precision.rounded(weight + 1e-4, torch.bfloat16) - weight).mean() == pytest.approx(1e-4, rel=0.05)
-    layer, x = torch.nn.Linear(200, 300, bias=False).eval(), torch.ones(1, 200)
-    with cu.mixed_precision(model, "bfloat16"), torch.no_grad():
-        outputs = []
-        for change in (0, 1e-4):
-            layer.weight.data = weight + change
-            outputs.append(kernels.linear(layer, x).float())
-    assert (outputs[1] - outputs[0]).mean() == pytest.approx(200e-4, rel=0.1)
 
 
 def test_updates_nest_survive_interruption_and_know_their_base(model):
@@ -169,7 +162,7 @@ def test_the_seed_decides_everything(model):
 @pytest.mark.parametrize(
     ("what", "options", "message"),
     [
-        (["m1"], {}, "Only heads"),
+        (["r1"], {}, "not defined for r1"),
         (["a9.h0"], {}, "has no a9.h0"),
         ([], {"norms": False}, "nothing to tune"),
         (HEADS, {"projections": "x"}, "letters"),
@@ -194,3 +187,25 @@ def test_an_update_fits_only_the_weights_that_it_was_trained_on(model, tmp_path)
     with pytest.raises(cu.InputError, match="other weights"):
         second.merged(model)
     assert cu.measure(second.merged(first.merged(model)), rows).mean() != cu.measure(tuned, rows).mean()
+
+
+def test_tuning_an_mlp_or_a_neuron_changes_only_that(any_model):
+    dense = any_model.config.model_type != "mixtral"
+    prompts = prompts_for(any_model)
+    update = cu.tune(
+        any_model, prompts, ["m1"] + ["m0.n5"] * dense, norms=False, epochs=3, precision="float32"
+    )
+    assert {name.split(".mlp.")[0][-1] for name in update.deltas} == {"1", "0" if dense else "1"}
+    for name, delta in update.deltas.items():
+        index = delta.rows if delta.columns is None else delta.columns
+        assert delta.values.any() and (index is None) == (".1.mlp." in name)
+        assert index is None or set(index.tolist()) <= {5, 48 + 5}
+    longer = cu.tune(
+        any_model, prompts, ["m1"] + ["m0.n5"] * dense, norms=False, epochs=1, precision="float32"
+    )
+    assert -cu.measure(update.merged(any_model), prompts, "log_prob").mean() < longer.losses[0]
+
+
+def test_a_circuit_is_tuned_by_its_nodes(model):
+    circuit = cu.read_circuit(model, ["input->a0.h1<q>", "a0.h1->m1", "m1->logits"])
+    assert cu.tune(model, prompts_for(model), circuit, epochs=1).method == "1 heads and 1 MLPs and norms"

@@ -11,29 +11,36 @@ through its weights and the norm's Jacobian.
 
 import math
 from dataclasses import replace
-from operator import add
-from typing import Any, NamedTuple
+from itertools import batched
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from circutils.engine.forward import Frame
-from circutils.engine.metrics import MetricLike
-from circutils.engine.replay import finite, reading
+from circutils.engine.checking import finite, reading
+from circutils.engine.ends import embed
+from circutils.engine.forward import run_blocks
+from circutils.engine.frames import Frame
+from circutils.engine.metrics import MetricLike, Readout
+from circutils.engine.progress import progress
+from circutils.engine.recording import Wanted, record_run
+from circutils.engine.tracing import Trace
 from circutils.errors import InputError, choose, unknown
 from circutils.io.tables import Table
-from circutils.methods.edges.paired import Paired, Task
-from circutils.methods.edges.states import traced
-from circutils.methods.edges.wiring import Wiring, inverse_scale
-from circutils.models.kernels import buffer, contract
+from circutils.methods.edges.states import State, read_point, state_of
+from circutils.methods.edges.tasks import Task
+from circutils.models import memory
+from circutils.models.kernels import contract
 from circutils.models.model import Model
-from circutils.results.scores import Scores
+from circutils.models.precision import half
+from circutils.models.wiring import Wiring, centred, gain, inverse_scale, like
+from circutils.results.graph import INPUT, Stage
+from circutils.results.scores import MAX_SCORES, Scores
 
-MAX_SCORES = 500_000_000
 _STEPS_KEPT = (
-    10  # steps whose gradients are summed before they meet the sources; each keeps a stream for each layer
+    10  # whose gradients are summed before they meet the sources; each keeps a stream for each layer
 )
 
 
@@ -52,7 +59,7 @@ def attribute_edges(
 
     `"eap-ig"` integrates at the midpoints of `steps` equal parts. `per="pair"` or `"group"` keeps those
     scores apart in `per_pair`. Cost: two forward passes and a backward one for EAP; two, and one of each
-    for every step, for EAP-IG. All but the first cover just the tokens from where a pair's prompts part.
+    for every step, for EAP-IG. All but the first cover just the tokens from where a pair's prompts diverge.
     """
     choose("method", method, ("eap", "eap-ig"))
     if steps < 1:
@@ -62,41 +69,33 @@ def attribute_edges(
         raise InputError(
             "KL has no gradient on the clean run, so EAP would score every edge 0: use 'eap-ig'."
         )
-    with reading(model):
-        return attribute(
-            task, [1.0] if method == "eap" else [(k + 0.5) / steps for k in range(steps)], per, batch_size
-        )
+    alphas = [1.0] if method == "eap" else [(k + 0.5) / steps for k in range(steps)]
+    with reading(model, task.examples):
+        return attribute_task(task, alphas, per, batch_size)
 
 
-def attribute(task: Task, alphas: list[float], per: str | None, batch_size: int | None) -> Scores:
-    model, graph, edges = task.model, task.graph, torch.from_numpy(task.graph.edges)
+def attribute_task(task: Task, alphas: list[float], per: str | None, batch_size: int | None) -> Scores:
+    """With gradients at these shares of the way from the corrupt embedding to the clean one."""
+    model, graph = task.model, task.graph
     codes, labels = _columns(task.table, per)
-    if len(labels) * int(edges.sum()) > MAX_SCORES:
+    n_edges = int(graph.edges.sum())
+    if len(labels) * n_edges > MAX_SCORES:
         raise InputError(f"That is more than {MAX_SCORES:,} scores: use per='group', or fewer pairs.")
-    totals, room = torch.zeros(len(labels), int(edges.sum())), torch.empty(0)
-    most_tokens = max(task.backward_tokens // len(alphas), 64)
-    for paired in task.batches(batch_size, most_tokens, trace=alphas == [1.0]):
-        columns = torch.from_numpy(codes[paired.rows])
-        columns = columns[:1] if (columns == columns[0]).all() else columns
-        x = paired.clean.written[-1].flatten(0, 1)
-        shape = (len(graph.sources) + graph.reads(1).stop, *x.shape)
-        if len(room) < math.prod(shape):  # kept, since mapping fresh memory costs as much as filling it
-            room = buffer(room.new_empty(0, device=x.device), math.prod(shape))
-        for start in range(0, len(alphas), _STEPS_KEPT):
-            gradients = _gradients(task, paired, alphas[start : start + _STEPS_KEPT])
-            found = _scores(task, paired, gradients, len(columns), room[: math.prod(shape)].view(shape))
-            totals.index_add_(0, columns, finite(model, found))
-        del paired, gradients  # before the next batch is recorded
+    totals, scratch = torch.zeros(len(labels), n_edges), _Scratch()
+    most_tokens = min(max(memory.backward_tokens(model) // len(alphas), 64), task.source_tokens)
+    for rows in progress(task.groups(batch_size, most_tokens)):
+        columns = torch.from_numpy(codes[rows])
+        together = bool((columns == columns[0]).all())
+        found = _Batch(task, rows).scores(alphas, together, scratch)
+        totals.index_add_(0, columns[:1] if together else columns, finite(model, found))
     counts = pd.Series(np.bincount(codes), labels)
     totals /= torch.tensor(counts.to_numpy())[:, None] * len(alphas)
-    table = pd.DataFrame(totals.numpy().T, graph.index, labels, copy=False)
-    method = "EAP" if alphas == [1.0] else "EAP-IG"
     return Scores(
-        table,
-        method,
+        pd.DataFrame(totals.numpy().T, graph.index, labels, copy=False),
+        "EAP" if alphas == [1.0] else "EAP-IG",
         task.metric.name,
         model.name,
-        tuple(task.dropped),
+        task.experiment.dropped,
         counts=None if per == "pair" else counts,
         graph=graph,
     )
@@ -111,95 +110,164 @@ def _columns(table: pd.DataFrame, per: str | None) -> tuple[np.ndarray, pd.Index
     return pd.factorize(keys)
 
 
+class _Scratch:
+    """Memory that is kept from batch to batch, since mapping it afresh costs as much as filling it."""
+
+    def __init__(self) -> None:
+        self.space = torch.empty(0)
+
+    def take(self, device: torch.device, *shape: int) -> Tensor:
+        if len(self.space) < math.prod(shape):
+            dtype = precision.dtype if (precision := half()) else torch.float32
+            self.space = memory.buffer(torch.empty(0, dtype=dtype, device=device), math.prod(shape))
+        return self.space[: math.prod(shape)].view(shape)
+
+
 class _HeadGradients(NamedTuple):
     """With x̂ = x / σ and q = W (gain ⊙ x̂) + q₀, the gradient at q's input is gain ⊙ Wᵀ dq / σ − x̂ · along."""
 
     dqkv: Tensor  # [inputs, tokens, head width]: dq / σ, summed over steps
-    along: list[tuple[Tensor, Tensor]]  # for each step: dq · (q − q₀) / (σ · width), and x̂
+    along: Tensor  # [tokens, inputs, steps]: dq · (q − q₀) / (σ · width)
+    normed: Tensor  # [tokens, steps, width]: x̂
+
+    @classmethod
+    def of(cls, wiring: Wiring, x: Tensor, qkv: Tensor, dqkv: Tensor) -> _HeadGradients:
+        """From tensors [tokens, steps, ...]."""
+        norm = wiring.block.attention_norm
+        x = centred(norm, x)
+        scale = inverse_scale(norm, x)
+        dqkv = dqkv * scale[..., None]
+        along = (dqkv * (qkv - wiring.at_zero)).sum(-1).mT / x.shape[-1]
+        return cls(dqkv.sum(1).transpose(0, 1), along, x * scale)
+
+    def plus(self, other: _HeadGradients) -> _HeadGradients:
+        along, normed = torch.cat([self.along, other.along], 2), torch.cat([self.normed, other.normed], 1)
+        return _HeadGradients(self.dqkv + other.dqkv, along, normed)
+
+    def write(self, wiring: Wiring, out: Tensor) -> None:
+        """Put the gradient at each q, k and v input in `out`, [inputs, tokens, width]."""
+        g = out.to(self.dqkv.device)
+        sizes = [len(matrices) for matrices, _ in wiring.reads]
+        for (matrices, _), part, own in zip(
+            wiring.reads, self.dqkv.to(g).split(sizes), g.split(sizes), strict=True
+        ):
+            torch.bmm(part, like(matrices, g).mT, out=own)
+        g *= gain(wiring.model, wiring.block.attention_norm).to(g)
+        for along, normed in zip(self.along.to(g).unbind(2), self.normed.to(g).unbind(1), strict=True):
+            g.addcmul_(along.T[..., None], normed, value=-1)
+        out.copy_(g)
 
 
-def _gradients(task: Task, paired: Paired, alphas: list[float]) -> dict[int, Any]:
-    """For each stage, summed over steps: `_HeadGradients`, or the gradient at its one input, [1, tokens, width]."""
-    found: dict[int, Any] = {}
-    corrupt, clean = paired.absent.written[-1], paired.clean.written[-1]
-    at_once = max(1, task.backward_tokens // paired.frame.tokens.ids.numel())
-    for some in (alphas[start : start + at_once] for start in range(0, len(alphas), at_once)):
-        run = paired.clean
-        if alphas != [1.0]:
-            frame = Frame(task.model, paired.frame.prefix, paired.frame.tokens, len(some))
-            run = traced(
-                task.wirings, frame, paired.past, torch.cat([corrupt.lerp(clean, a) for a in some], 1)
-            )
+type _Gradients = tuple[dict[Stage, _HeadGradients], dict[Stage, Tensor]]  # the others' are [tokens, width]
 
-        def by_step(value: Tensor, steps: int = len(some)) -> Tensor:
-            """[rows, steps × columns, ...] as [steps, tokens, ...]."""
-            return value.detach().float().unflatten(1, (steps, -1)).transpose(0, 1).flatten(1, 2)
 
-        taps = {stage: run.qkv.get(stage, [x]) for stage, x in run.streams.items()}
-        gradients = iter(task.gradients(paired, run.last, [tap for parts in taps.values() for tap in parts]))
-        for stage, parts in taps.items():
-            g = by_step(torch.cat([next(gradients) for _ in parts], 2))
-            if stage in run.qkv:
-                x, qkv = by_step(run.streams[stage]), by_step(torch.cat(parts, 2))
-                new = _at_heads(task.wirings[stage // 2], x, qkv, g)
-                found[stage] = (
-                    _HeadGradients(*map(add, found[stage], new, strict=True)) if stage in found else new
-                )
+class _Batch:
+    """Some pairs, whose corrupt run is recorded and whose others are traced from it."""
+
+    def __init__(self, task: Task, rows: list[int]) -> None:
+        self.task, self.graph = task, task.graph
+        batch, self.tokens, corrupt_tokens, width = task.lay_out(rows)
+        self.run = record_run(task.model, corrupt_tokens, Wanted(width, task.points, replayed=True))
+        self.frame = Frame.of(task.model, self.tokens, self.tokens.width - width)
+        self.corrupt = task.state(self.run)
+        self.embedding = embed(task.model, self.tokens.ids[:, -width:], self.frame.positions)
+        self.readout = Readout.of(task.model, batch, task.table.iloc[rows], self.run.last)
+
+    def scores(self, alphas: list[float], together: bool, scratch: _Scratch) -> Tensor:
+        """The edges' scores summed over steps, [rows, edges], or if `together` over the rows too."""
+        if alphas == [1.0]:
+            trace, last = self._trace(self.embedding)
+            return self._scores(self._state(trace), self._gradients(trace, last), together, scratch)
+        trace = Trace(self.frame, self.run.keys_values, self.run.base, self.task.points)
+        self.readout.clean = self.readout.with_residual(
+            run_blocks(self.task.model.blocks(), self.embedding, trace)
+        )
+        clean = self._state(trace)
+        parts = [
+            self._scores(clean, self._along_path(some), together, scratch)
+            for some in batched(alphas, _STEPS_KEPT, strict=False)
+        ]
+        return torch.stack(parts).sum(0)
+
+    def _trace(self, x: Tensor) -> tuple[Trace, Tensor]:
+        trace = Trace(self.frame, self.run.keys_values, self.run.base, self.task.points)
+        return trace, trace.run(x)
+
+    def _state(self, trace: Trace) -> State:
+        return state_of(self.graph, self.task.wirings, trace.values, {}, trace.linear)
+
+    def _along_path(self, alphas: tuple[float, ...]) -> _Gradients:
+        """Summed over these steps, as many at once as a backward pass holds."""
+        at_once = max(1, memory.backward_tokens(self.task.model) // self.frame.positions.numel())
+        heads, others = dict[Stage, _HeadGradients](), dict[Stage, Tensor]()
+        for some in batched(alphas, at_once, strict=False):
+            x = torch.cat([self.corrupt.written[INPUT].lerp(self.embedding, alpha) for alpha in some], 1)
+            more_heads, more_others = self._gradients(*self._trace(x))
+            heads = {stage: heads[stage].plus(new) if heads else new for stage, new in more_heads.items()}
+            others = {stage: others.get(stage, 0) + new for stage, new in more_others.items()}
+        return heads, others
+
+    def _gradients(self, trace: Trace, last: Tensor) -> _Gradients:
+        """At every destination, summed over the trace's copies."""
+        stages = [*self.graph.stages, self.graph.logits]
+        taps = {
+            stage: [("a", stage.layer, kind) for kind in "qkv"]
+            if stage.kind == "heads"
+            else [read_point(stage)]
+            for stage in stages
+        }
+        points = [point for own in taps.values() for point in own]
+        gradients = self.task.gradients(self.readout, last, [trace.values[point] for point in points])
+        at = dict(zip(points, gradients, strict=True))
+
+        def by_token(parts: list[Tensor]) -> Tensor:
+            """[rows, steps, columns, units, width] side by side, as [tokens, steps, units, width]."""
+            return torch.cat([part.detach().transpose(1, 2) for part in parts], 3).flatten(0, 1)
+
+        heads, others = {}, {}
+        for stage, own in taps.items():
+            gradient = by_token([at.pop(point) for point in own])
+            if stage.kind == "heads":
+                x = by_token([trace.values[read_point(stage)]])[:, :, 0]
+                qkv = by_token([trace.values[point] for point in own])
+                heads[stage] = _HeadGradients.of(self.task.wirings[stage.layer], x, qkv, gradient)
             else:
-                found[stage] = g.sum(0, keepdim=True) + found.get(stage, 0)
-    return found
+                others[stage] = gradient.sum(1)[:, 0]
+        return heads, others
 
+    def _scores(self, clean: State, gradients: _Gradients, together: bool, scratch: _Scratch) -> Tensor:
+        graph, wirings, (heads, others) = self.graph, self.task.wirings, gradients
+        n_rows = 1 if together else len(self.embedding)
+        shape = self.embedding.flatten(0, 2).shape
+        space = scratch.take(self.embedding.device, len(graph.sources) + 1 + graph.head_inputs, *shape)
+        deltas, into_mlp, into_next = space.split([len(graph.sources), 1, graph.head_inputs])
+        for stage, value in clean.written.items():
+            delta = value - self.corrupt.written[stage]
+            if stage.kind == "heads":
+                delta = wirings[stage.layer].heads.outputs(delta.to(space.dtype))
+            # Under LayerNorm, every destination ignores the mean.
+            deltas[graph.writes(stage)] = centred(wirings[0].block.attention_norm, delta).reshape(-1, *shape)
 
-def _at_heads(wiring: Wiring, x: Tensor, qkv: Tensor, dqkv: Tensor) -> _HeadGradients:
-    norm = wiring.block.attention_norm
-    x = x - x.mean(-1, keepdim=True) if isinstance(norm, nn.LayerNorm) else x
-    scale = inverse_scale(norm, x)
-    dqkv = dqkv * scale[..., None]
-    along = (dqkv * (qkv - wiring.at_zero)).sum(-1).mT[..., None] / x.shape[-1]
-    return _HeadGradients(dqkv.sum(0).transpose(0, 1), list(zip(along, x * scale, strict=True)))
-
-
-def _into_heads(wiring: Wiring, gradients: _HeadGradients, out: Tensor) -> None:
-    """Write the gradient at each q, k and v input into `out`, [inputs, tokens, width]."""
-    g, sizes = out.to(gradients.dqkv.device), [len(matrices) for matrices, _ in wiring.reads]
-    gain = wiring.gain(wiring.block.attention_norm)
-    for (matrices, _), part, own in zip(
-        wiring.reads, gradients.dqkv.split(sizes), g.split(sizes), strict=True
-    ):
-        torch.bmm(part, matrices.mT.float(), out=own).mul_(gain)
-    for along, normed in gradients.along:
-        g.addcmul_(along, normed, value=-1)
-    out.copy_(g)
-
-
-def _scores(task: Task, paired: Paired, gradients: dict[int, Any], rows: int, room: Tensor) -> Tensor:
-    """The edges' scores, [rows, edges]: for each row of the batch or, if `rows` is 1, their sum.
-
-    `room` is scratch memory: [sources + one layer's destinations, tokens, width].
-    """
-    graph = task.graph
-    deltas, g = room.tensor_split([len(graph.sources)])
-    for stage, value in paired.clean.written.items():
-        delta, out = value - paired.absent.written[stage], deltas[graph.writes(stage)]
-        out.copy_(delta.flatten(0, 1) if stage % 2 else task.wirings[stage // 2].outputs(delta))
-        if isinstance(task.wirings[0].block.attention_norm, nn.LayerNorm):
-            out -= out.mean(-1, keepdim=True)  # every destination ignores the mean
-    scores = []
-    # An MLP goes with the heads after it, so that the sources are read once for each layer.
-    for stage in range(0, 2 * graph.n_layers + 1, 2):
-        reads = slice(max(0, graph.reads(stage).start - 1), graph.reads(stage).stop)
-        if stage < 2 * graph.n_layers:
-            _into_heads(task.wirings[stage // 2], gradients[stage], g[1:])
-        else:
-            g[1:2] = gradients[stage]
-        if stage:
-            g[:1] = gradients[stage - 1]
-        upstream, own = deltas[: graph.writes(stage).start], g[not stage :][: reads.stop - reads.start]
-        exists = torch.from_numpy(graph.edges[reads, : len(upstream)])
-        upstream, own = (part.view(len(part), rows, -1).transpose(0, 1) for part in (upstream, own))
-        products = contract(upstream[0], own[0]).T[None] if rows == 1 else own @ upstream.mT
-        scores.append(products.cpu()[:, exists])
-    return torch.cat(scores, dim=1).float()
+        # An MLP goes with the heads or logits after it, so that the sources are read once for each layer.
+        scores = []
+        for stage in (*heads, graph.logits):
+            reads = graph.reads(stage)
+            inputs = space[len(deltas) + 1 :][: reads.stop - reads.start]
+            if stage.kind == "heads":
+                heads[stage].write(wirings[stage.layer], into_next)
+            else:
+                into_next[0] = others[stage]
+            if stage.layer:
+                into_mlp[0] = others[Stage(stage.layer - 1, "mlp")]
+                reads, inputs = slice(reads.start - 1, reads.stop), space[len(deltas) :][: 1 + len(inputs)]
+            upstream = deltas[graph.upstream(stage)]
+            exists = torch.from_numpy(graph.edges[reads, : len(upstream)])
+            upstream, inputs = (
+                part.view(len(part), n_rows, -1).transpose(0, 1) for part in (upstream, inputs)
+            )
+            products = contract(upstream[0], inputs[0]).T[None] if together else inputs @ upstream.mT
+            scores.append(products.float().cpu()[:, exists])
+        return torch.cat(scores, dim=1)
 
 
 def node_scores(edges: Scores) -> Scores:

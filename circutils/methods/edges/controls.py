@@ -9,7 +9,7 @@ import numpy as np
 
 from circutils.errors import choose
 from circutils.results.circuits import Circuit
-from circutils.results.graph import Graph
+from circutils.results.graph import Graph, Stage
 
 
 def control_circuits(circuit: Circuit, n: int, kind: str = "matched", *, seed: int = 0) -> list[Circuit]:
@@ -34,7 +34,7 @@ def control_circuits(circuit: Circuit, n: int, kind: str = "matched", *, seed: i
 
 def _on_other_heads(graph: Graph, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     rows, columns = (np.arange(size) for size in mask.shape)
-    for stage in range(0, 2 * graph.n_layers, 2):
+    for stage in (Stage(layer, "heads") for layer in range(graph.n_layers)):
         groups = rng.permutation(graph.n_kv_heads)  # a head moves with its keys and values
         heads = rng.permuted(np.arange(graph.n_heads).reshape(graph.n_kv_heads, -1), axis=1)[groups].ravel()
         inputs = np.concatenate([heads, graph.n_heads + groups, graph.n_heads + graph.n_kv_heads + groups])

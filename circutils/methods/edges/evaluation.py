@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from circutils.engine.metrics import METRICS, Metric, MetricLike
-from circutils.engine.replay import reading
-from circutils.engine.sweeps import evaluate, progress
+from circutils.engine.checking import reading
+from circutils.engine.metrics import METRICS, Metric, MetricLike, evaluate
+from circutils.engine.progress import progress
 from circutils.errors import InputError
 from circutils.io.tables import Table
-from circutils.methods.edges.paired import Paired, Task
 from circutils.methods.edges.runs import run_circuit
 from circutils.methods.edges.selection import Ranking
+from circutils.methods.edges.tasks import Paired, Task
 from circutils.models.model import Model
 from circutils.results.circuit_files import read_circuit
 from circutils.results.scores import Scores
@@ -64,7 +64,7 @@ def evaluate_circuits(
         *(task.graph.edges & ~mask if knockout else mask for mask in masks),
     ]
     values, kls = np.empty((2, len(run), len(task.table)))
-    with reading(model):
+    with reading(model, task.examples):
         for paired in task.batches(batch_size):
             values[:, paired.rows], kls[:, paired.rows] = measure_masks(
                 task, paired, run, [task.metric, METRICS["kl"]]
@@ -95,10 +95,10 @@ def measure_masks(task: Task, paired: Paired, masks: Any, metrics: Sequence[Metr
     """Each metric on one batch, with each mask's edges: [metrics, masks, rows]."""
     reads, found = paired.readout.batch.reads, []
     ends: Iterator[torch.Tensor] = (
-        run_circuit(task, paired, mask)[:, -reads:].clone() for mask in progress(masks, "circuit")
+        run_circuit(task, paired, mask)[:, :, -reads:].clone() for mask in progress(masks, "circuit")
     )
     while some := list(islice(ends, 16)):  # logits are cheaper for several runs at once
-        readout = paired.read(torch.stack([end.to(some[0].device) for end in some], dim=1))
+        readout = paired.readout.with_residual(torch.cat([end.to(some[0].device) for end in some], dim=1))
         found.append([evaluate(metric, readout).T for metric in metrics])
     return np.concatenate(found, axis=1)
 

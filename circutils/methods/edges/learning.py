@@ -12,31 +12,36 @@ Related work: Edge Pruning (arXiv 2406.16778) and MAttr (arXiv 2609.25518).
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from itertools import batched
 
 import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from circutils.engine.metrics import MetricLike
-from circutils.engine.replay import reading
-from circutils.engine.sweeps import evaluate, progress
+from circutils.engine.batching import read_columns, row_limit
+from circutils.engine.checking import reading
+from circutils.engine.metrics import MetricLike, evaluate
+from circutils.engine.progress import progress
 from circutils.errors import InputError
 from circutils.io.tables import Table
-from circutils.methods.edges.attribution import attribute
+from circutils.methods.activations import measure
+from circutils.methods.edges.attribution import attribute_task
 from circutils.methods.edges.evaluation import evaluate_circuits
-from circutils.methods.edges.paired import Paired, Task
 from circutils.methods.edges.runs import run_circuit
 from circutils.methods.edges.selection import Ranking
+from circutils.methods.edges.states import State
+from circutils.methods.edges.tasks import Paired, Task
+from circutils.models import memory
 from circutils.models.model import Model
 from circutils.results.circuits import Circuit
+from circutils.results.graph import INPUT
 from circutils.results.scores import Scores
 
 _STEPS, _BATCH_SIZE = 600, 6
 _START_PAIRS = 96  # for the first ranking
 _CANDIDATES, _CHOICE_PAIRS = 12, 192  # circuits that `learn_circuit` chooses among, and on how many pairs
-_KEPT_BYTES = 1 << 30  # of recorded batches; the rest are recorded again when they come up
 _TEMPERATURE, _LEARNING_RATE, _HUBER = 0.5, 0.25, 0.25
 
 
@@ -67,42 +72,30 @@ def _rankings(task: Task, sizes: tuple[int, int], steps: int, batch_size: int, s
             f"Cannot learn sizes {sizes} in {steps} steps: give a rising pair of sizes from 1, and 0 or more steps."
         )
     few = Task(task.model, _sample(task, _START_PAIRS, seed), task.metric, "refuse")
-    with reading(task.model):
-        start = attribute(few, [0.1, 0.3, 0.5, 0.7, 0.9], None, None)
+    with reading(task.model, task.examples):
+        start = attribute_task(few, [0.1, 0.3, 0.5, 0.7, 0.9], None, None)
         scores = (
             -torch.tensor(start.to_series().abs().rank(method="first", ascending=False).to_numpy())
             .float()
             .log()
         )
         optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
-        groups = task.groups(batch_size, pad=False)  # a step is one batch, so padding would save no pass
-        kept, gaps = dict[int, tuple[Paired, Any]](), list[float]()
-        weights = np.array([len(rows) for rows in groups]) / len(task.table)
+        recordings, gap = _Recordings(task, batch_size), _gap(few)
         found = []
         for step in progress(range(steps), "step"):
             found += [scores.clone()] if step in late else []
-            at = rng.choice(len(groups), p=weights)
-            paired, full = kept.get(at) or _recorded(task, groups[at], gaps)
-            if (len(kept) + 1) * _size(paired) < _KEPT_BYTES:
-                kept[at] = paired, full
+            parts = recordings.draw(rng)
             k = min(round(math.exp(rng.uniform(*np.log(sizes)))), len(scores) - 1)
             best, mask = scores.topk(k + 1), torch.zeros_like(edges)
             mask[edges] = torch.zeros(len(scores), dtype=torch.bool).index_fill(0, best.indices[:k], True)
-            with torch.enable_grad():
-                soft = mask.float().requires_grad_()
-                value = task.metric.compute(
-                    paired.read(run_circuit(task, paired, mask.numpy(), soft * edges)[:, None])
-                )
-                gap = max(sum(gaps) / len(gaps), 1e-9)
-                loss = F.huber_loss(value / gap, full.to(value) / gap, delta=_HUBER)
-                gradient = task.gradient_of(loss, [soft])[0][edges]
+            gradient = _gradient(task, recordings, parts, mask, gap)[edges]
             gate = torch.sigmoid((scores - best.values[-2:].mean()) / _TEMPERATURE)
             slope = gate * (1 - gate)
             scores.grad = slope * (gradient - (slope * gradient).sum() / slope.sum())
             optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
             optimiser.step()
     counts = pd.Series({"all": len(task.table)})
-    learned = replace(start, method="Learned ranking", counts=counts, dropped=tuple(task.dropped))
+    learned = replace(start, method="Learned ranking", counts=counts, dropped=tuple(task.experiment.dropped))
     for values in [scores, *reversed(found)]:
         yield replace(
             learned, per_pair=pd.DataFrame({"all": values.double().exp().numpy()}, start.per_pair.index)
@@ -113,19 +106,67 @@ def _sample(task: Task, n: int, seed: int) -> pd.DataFrame:
     return task.table.sample(min(n, len(task.table)), random_state=seed)
 
 
-def _recorded(task: Task, rows: list[int], gaps: list[float]) -> tuple[Paired, torch.Tensor]:
-    """A batch and its full model's metric. Its gaps between clean and corrupt join `gaps`, to scale the loss."""
-    paired = task.pair(rows)
-    full = evaluate(task.metric, paired.readout)
-    corrupt = evaluate(task.metric, paired.read(paired.absent.last[:, None]))
-    gaps.append(float(np.abs(full - corrupt).mean()))
-    return paired, torch.from_numpy(full)
+def _gap(task: Task) -> float:
+    """The typical distance between the clean and the corrupt run's metric, which scales the loss."""
+    corrupt = measure(task.model, task.table, task.metric, side="corrupt")
+    clean = 0 if task.metric.needs_clean else measure(task.model, task.table, task.metric)
+    return max(float((clean - corrupt).abs().mean()), 1e-9)
+
+
+class _Recordings:
+    """The batches of `batch_size` pairs, each in parts that fit one backward pass. As many are kept as memory allows."""
+
+    def __init__(self, task: Task, batch_size: int) -> None:
+        self.task, self.kept = task, dict[tuple[int, ...], tuple[Paired, Tensor]]()
+        self.room = memory.budget(task.model)
+        # Pairs that recompute alike go together, since a batch costs what its longest does.
+        order = sorted(
+            range(len(task.table)), key=lambda row: (task.recomputed[row], len(task.examples[row].clean))
+        )
+        self.batches = np.array_split(order, math.ceil(len(order) / row_limit(batch_size, _BATCH_SIZE)))
+
+    def draw(self, rng: np.random.Generator) -> list[tuple[int, ...]]:
+        rows = self.batches[rng.integers(len(self.batches))].tolist()
+        longest = max(self.task.recomputed[row] + read_columns(self.task.examples[row]) for row in rows)
+        most_tokens = min(memory.backward_tokens(self.task.model), self.task.source_tokens)
+        return list(batched(rows, max(1, most_tokens // longest), strict=False))
+
+    def get(self, rows: tuple[int, ...]) -> tuple[Paired, Tensor]:
+        """The recorded runs, and the full model's metric."""
+        if rows in self.kept:
+            return self.kept[rows]
+        paired = self.task.pair(list(rows))
+        paired.clean = State(
+            {INPUT: paired.clean.written[INPUT]}, {}
+        )  # all that a run from the absent one reads
+        full = evaluate(self.task.metric, paired.readout)
+        if (size := _size(paired)) < self.room:
+            self.kept[rows], self.room = (paired, torch.from_numpy(full)), self.room - size
+        return paired, torch.from_numpy(full)
+
+
+def _gradient(
+    task: Task, recordings: _Recordings, parts: list[tuple[int, ...]], mask: Tensor, gap: float
+) -> Tensor:
+    """Of one batch's loss with respect to the mask, accumulated over its parts."""
+    total, exists = torch.zeros(mask.shape), torch.from_numpy(task.graph.edges)
+    for rows in parts:
+        paired, full = recordings.get(rows)
+        with torch.enable_grad():
+            soft = mask.float().requires_grad_()
+            last = run_circuit(task, paired, mask.numpy(), soft * exists)
+            value = task.metric.compute(paired.readout.with_residual(last))
+            loss = F.huber_loss(value / gap, full.to(value) / gap, delta=_HUBER, reduction="sum")
+            total += task.gradient_of(loss, [soft])[0]
+    return total / sum(map(len, parts))
 
 
 def _size(paired: Paired) -> int:
-    """Roughly the bytes that a recorded batch holds."""
-    past = sum(part.untyped_storage().nbytes() for layer in paired.past for part in layer or ())
-    return past + 6 * sum(value.nbytes for value in paired.clean.written.values())
+    """The bytes that a recorded batch holds."""
+    absent = paired.absent
+    groups = [*paired.past.values(), *absent.base.values(), *absent.qkv.values()]
+    tensors = [*absent.written.values(), *absent.streams.values(), *(part for own in groups for part in own)]
+    return sum({t.data_ptr(): t.nbytes for t in tensors}.values())
 
 
 def learn_circuit(

@@ -1,18 +1,19 @@
 """Exact patching of edges, and of the direct paths from senders to receivers."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from circutils.engine.checking import reading
 from circutils.engine.metrics import MetricLike
-from circutils.engine.replay import reading
 from circutils.errors import InputError, choose, unknown
 from circutils.io.tables import Table
 from circutils.methods.edges.evaluation import measure_masks
-from circutils.methods.edges.paired import Task
-from circutils.models.components import Components, component_sets
+from circutils.methods.edges.tasks import Task
+from circutils.models.components import Components, site_sets
 from circutils.models.model import Model
 from circutils.results.graph import Graph
 from circutils.results.scores import Scores
@@ -52,23 +53,13 @@ def patch_edges(
         return mask
 
     values = np.empty((len(places), len(task.table)))
-    with reading(model):
+    with reading(model, task.examples):
         for paired in task.batches(batch_size):
             if direction == "denoise":
                 paired = replace(paired, clean=paired.absent, absent=paired.clean)
             values[:, paired.rows] = measure_masks(task, paired, map(without, places), [task.metric])[0]
     sign, method = 1 if direction == "denoise" else -1, f"Edge patching ({direction})"
-    scores = Scores.from_runs(
-        list(sets),
-        task.table.index,
-        values[0],
-        values[1:],
-        sign,
-        method,
-        task.metric.name,
-        model.name,
-        task.dropped,
-    )
+    scores = task.experiment.scores(list(sets), (values[0], values[1:]), sign, method)
     return (
         scores
         if isinstance(edges, Mapping)
@@ -93,6 +84,7 @@ def patch_paths(
     graph = Graph.of(model)
     into = np.zeros(len(graph.destinations), dtype=bool)
     for name in map(standard, [receivers] if isinstance(receivers, str) else receivers):
+        name = re.sub(r"\.([qkv])$", r"<\1>", name)
         head, _, kind = name.partition("<")
         if name in graph.destinations:
             into[graph.destinations.index(name)] = True
@@ -100,10 +92,14 @@ def patch_paths(
             into |= graph.feeds[:, graph.sources.index(head)] & np.char.endswith(graph.destinations, kind)
         else:
             raise unknown("receiver", name, graph.destinations)
-    sets = {
-        label: graph.names(graph.edges & into[:, None] & np.isin(graph.sources, names))
-        for label, names in component_sets(model, senders, also=["input"]).items()
-    }
+    sets = {}
+    for label, sites in site_sets(model, senders, ("z", "mlp", "resid")).items():
+        names = [site.name().replace("r0", "input") for site in sites]
+        if stray := [name for name in names if name not in graph.sources]:
+            raise unknown("sender", stray[0], graph.sources)
+        sets["input" if label == "r0" else label] = graph.names(
+            graph.edges & into[:, None] & np.isin(graph.sources, names)
+        )
     return replace(
         patch_edges(model, pairs, sets, direction, **options), method=f"Path patching ({direction})"
     )

@@ -9,19 +9,24 @@ and corrects the few destinations that lose an edge. The first is differentiable
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from circutils.engine.forward import attend, project, run_mlp, write_heads
-from circutils.methods.edges.paired import Paired, Task
-from circutils.models.kernels import buffer, cached_tokens, contract
+from circutils.engine.forward import Plan, run_blocks
+from circutils.methods.edges.deltas import Deltas
+from circutils.methods.edges.tasks import Paired, Task
+from circutils.models.blocks import Block
+from circutils.models.hooks import call
+from circutils.models.memory import cached_tokens
+from circutils.models.precision import half
+from circutils.models.wiring import like
+from circutils.results.graph import INPUT, Stage
 
 
 def run_circuit(task: Task, paired: Paired, mask: np.ndarray, soft: Tensor | None = None) -> Tensor:
-    """What `logits` reads, [rows, columns, width], with just the edges of `mask`.
+    """What `logits` reads, [rows, 1, columns, width], with just the edges of `mask`.
 
     `soft` equals `mask` in value, and receives the gradient of every edge that could change the result.
     """
@@ -29,101 +34,148 @@ def run_circuit(task: Task, paired: Paired, mask: np.ndarray, soft: Tensor | Non
     if soft is not None:
         # An edge between untouched nodes has no gradient, unless a norm of the heads' sum ties them together.
         nodes = graph.reached_by(mask) | mask.any(0) | bool(task.model.architecture.attention_post_norm)
-        return _Run(task, paired, soft, graph.inputs_of(nodes), nodes).from_absent()
+        return _from_absent(_Edges(task, paired, soft, graph.inputs_of(nodes), nodes))
     if missing.sum() < mask.sum():
-        return _Run(
-            task, paired, -torch.from_numpy(missing).float(), missing.any(1), missing.any(0)
-        ).from_clean()
-    return _Run(task, paired, torch.from_numpy(mask).float(), mask.any(1), mask.any(0)).from_absent()
+        return _from_clean(
+            _Edges(task, paired, -torch.from_numpy(missing).float(), missing.any(1), missing.any(0))
+        )
+    return _from_absent(_Edges(task, paired, torch.from_numpy(mask).float(), mask.any(1), mask.any(0)))
 
 
-class _Run:
-    """Destinations in `rows` read their stream plus `weights @ Δ`, over the sources in `columns`."""
+def _from_absent(edges: _Edges) -> Tensor:
+    task, absent = edges.task, edges.paired.absent
+    plan = edges.paired.plan(absent)
+    for stage in task.graph.stages:
+        # A node with no edge into it repeats the corrupt run, but not an ablated one.
+        changes = edges.lead_into(stage) or task.ablation != "corrupt"
+        if not (changes and edges.lead_from(stage)):
+            continue
+        block, x = task.wirings[stage.layer].block, absent.streams[stage]
+        if stage.kind == "mlp":
+            edges.write(stage, plan.mlp(block, edges.read_one(stage, x)))
+            continue
+        if stage not in absent.qkv:
+            absent.qkv[stage] = plan.project(block, x)
+        z = plan.attend(block, edges.read_heads(stage, x, absent.qkv[stage]))
+        edges.write_heads(stage, z, plan)
+    return edges.read_one(task.graph.logits, absent.last)
 
-    def __init__(self, task: Task, paired: Paired, weights: Tensor, rows: Any, columns: Any) -> None:
-        self.task, self.graph, self.paired, self.rows, self.columns = task, task.graph, paired, rows, columns
-        x = paired.clean.written[-1]
-        self.weights, self.sources = weights.to(x), list[int]()
-        self.step = cached_tokens(x, self.graph.reads(0).stop) * x.shape[-1]
-        room = 0 if weights.requires_grad else int(columns.sum())
-        self.deltas = [buffer(x, room, len(part)) for part in x.flatten().split(self.step)]
-        self.write(-1, x)
 
-    def from_absent(self) -> Tensor:
-        absent = self.paired.absent
-        for stage in range(2 * self.graph.n_layers):
-            # A node with no edge into it repeats the corrupt run, but not an ablated one.
-            changes = self.rows[self.graph.reads(stage)].any() or self.task.ablation != "corrupt"
-            if changes and self.columns[self.graph.writes(stage)].any():
-                x, wiring = absent.streams[stage], self.task.wirings[stage // 2]
-                if stage % 2:
-                    self.mlp(stage, x)
-                else:
-                    self.heads(stage, x, absent.projected(wiring, stage))
-        return self.read_one(2 * self.graph.n_layers, absent.last)
+def _from_clean(edges: _Edges) -> Tensor:
+    graph, clean = edges.task.graph, edges.paired.clean
+    first = next((stage for stage in graph.stages if edges.lead_into(stage)), graph.logits).layer
+    for stage in graph.stages:
+        if stage.layer < first:
+            edges.write(stage, clean.written[stage])
+    x = clean.streams.get(Stage(first, "heads"), clean.last)
+    blocks = [wiring.block for wiring in edges.task.wirings[first:]]
+    return edges.read_one(graph.logits, run_blocks(blocks, x, _Corrected(edges)))
 
-    def from_clean(self) -> Tensor:
-        clean, last = self.paired.clean, 2 * self.graph.n_layers
-        start = next((s for s in range(last) if self.rows[self.graph.reads(s)].any()), last) // 2 * 2
-        for stage in range(start):
-            self.write(stage, clean.written[stage])
-        x = clean.streams[start]
-        for stage in range(start, last, 2):
-            block = self.task.wirings[stage // 2].block
-            x = x.to(block.device)
-            middle = x + write_heads(block, self.heads(stage, x, project(block, x)))
-            x = middle + self.mlp(stage + 1, x if block.parallel else middle)
-        return self.read_one(last, x)
 
-    def heads(self, stage: int, x: Tensor, qkv: list[Tensor]) -> Tensor:
-        wiring, qkv = self.task.wirings[stage // 2], list(qkv)
-        if len(chosen := np.flatnonzero(self.rows[self.graph.reads(stage)])):
-            kinds, start = [], 0
-            for kind, (matrices, biases) in enumerate(wiring.reads):
-                among = slice(*np.searchsorted(chosen, [start, start + len(matrices)]))
-                if len(heads := torch.from_numpy(chosen[among] - start).to(x.device)):
-                    own = matrices if len(heads) == len(matrices) else matrices.mT.index_select(0, heads).mT
-                    kinds.append((kind, among, heads, own, biases[heads, None]))
-                start += len(matrices)
-            parts = [
-                [torch.baddbmm(biases, normed[among], own) for _, among, _, own, biases in kinds]
-                for normed in map(wiring.block.attention_norm, self.read(stage, chosen, x))
-            ]
-            for (kind, _, heads, *_), new in zip(kinds, zip(*parts, strict=True), strict=True):
-                qkv[kind] = qkv[kind].index_copy(
-                    2, heads, torch.cat(new, 1).transpose(0, 1).unflatten(0, x.shape[:2])
-                )
-        z, _ = attend(wiring.block, qkv, self.paired.frame, self.paired.past[stage // 2])
-        self.write(stage, wiring.features(z))
+class _Corrected(Plan):
+    """The model's usual pass, in which destinations read through the edges."""
+
+    def __init__(self, edges: _Edges) -> None:
+        super().__init__(edges.paired.frame, edges.paired.past, edges.paired.clean.base)
+        self.edges = edges
+
+    def heads(self, block: Block, x: Tensor) -> Tensor:
+        stage = Stage(block.layer, "heads")
+        z = self.attend(block, self.edges.read_heads(stage, x, self.project(block, x)))
+        self.edges.write_heads(stage, z, self)
         return z
 
-    def mlp(self, stage: int, x: Tensor) -> Tensor:
-        out = run_mlp(self.task.wirings[stage // 2].block, self.read_one(stage, x))
-        self.write(stage, out)
+    def mlp(self, block: Block, x: Tensor) -> Tensor:
+        stage = Stage(block.layer, "mlp")
+        out = super().mlp(block, self.edges.read_one(stage, x))
+        self.edges.write(stage, out)
         return out
 
-    def read(self, stage: int, chosen: np.ndarray, x: Tensor) -> Iterator[Tensor]:
-        """The inputs of a stage's `chosen` destinations, [chosen, tokens, width], for one run of tokens after another."""
-        weights = self.weights[self.graph.reads(stage).start + chosen][:, self.sources]
-        for room, part in zip(self.deltas, x.flatten().split(self.step), strict=True):
-            offsets = contract(weights, room[: len(self.sources)].T)
-            yield offsets.to(x.device).add_(part).unflatten(1, (-1, x.shape[-1]))
 
-    def read_one(self, stage: int, x: Tensor) -> Tensor:
-        if not self.rows[self.graph.reads(stage)][0]:
+class _Edges:
+    """The chosen `destinations` read their stream plus `weights @ Δ`, over the chosen `sources`."""
+
+    def __init__(
+        self, task: Task, paired: Paired, weights: Tensor, destinations: np.ndarray, sources: np.ndarray
+    ) -> None:
+        self.task, self.graph, self.paired = task, task.graph, paired
+        self.destinations, self.sources = destinations, sources
+        x, precision = paired.clean.written[INPUT], half()
+        # Δ is a difference, so it can be narrow. From a mean or from zero it is as large as the activation.
+        self.dtype = precision.dtype if precision and task.ablation == "corrupt" else torch.float32
+        self.weights, self.written = weights.to(x.device, self.dtype), list[int]()
+        self.step = cached_tokens(x, self.graph.head_inputs) * x.shape[-1]
+        chunks = x.flatten().to(self.dtype).split(self.step)
+        self.deltas = [Deltas(chunk, int(sources.sum()), weights.requires_grad) for chunk in chunks]
+        self.write(INPUT, x)
+
+    def lead_into(self, stage: Stage) -> bool:
+        return bool(self.destinations[self.graph.reads(stage)].any())
+
+    def lead_from(self, stage: Stage) -> bool:
+        return bool(self.sources[self.graph.writes(stage)].any())
+
+    def read(self, stage: Stage, chosen: np.ndarray, x: Tensor) -> Iterator[Tensor]:
+        """The inputs of a stage's `chosen` destinations, [chosen, tokens, width], for one run of tokens after another."""
+        weights = self.weights[self.graph.reads(stage).start + chosen][:, self.written]
+        for deltas, stream in zip(self.deltas, x.flatten().split(self.step), strict=True):
+            offsets = deltas.weighted(weights).to(x.device, torch.float32)
+            yield (offsets + stream if offsets.requires_grad else offsets.add_(stream)).unflatten(
+                1, (-1, x.shape[-1])
+            )
+
+    def read_one(self, stage: Stage, x: Tensor) -> Tensor:
+        if not self.lead_into(stage):
             return x
         return torch.cat(list(self.read(stage, np.arange(1), x)), 1).view_as(x)
 
-    def write(self, stage: int, value: Tensor) -> None:
-        if not len(units := np.flatnonzero(self.columns[self.graph.writes(stage)])):
+    def read_heads(self, stage: Stage, x: Tensor, qkv: list[Tensor]) -> list[Tensor]:
+        """The `qkv` of the stream `x`, plus for each chosen input the projection of what its edges change."""
+        if not self.lead_into(stage):
+            return qkv
+        wiring, is_chosen = self.task.wirings[stage.layer], self.destinations[self.graph.reads(stage)]
+        norm, chosen = wiring.block.attention_norm, np.flatnonzero(is_chosen)
+        of_q, of_k, of_v = np.split(
+            is_chosen, [self.graph.n_heads, self.graph.n_heads + self.graph.n_kv_heads]
+        )
+        heads = [np.flatnonzero(own) for own in (of_q, of_k, of_v)]
+        matrices = [
+            _of_heads(like(matrix, self.weights), own)
+            for (matrix, _), own in zip(wiring.reads, heads, strict=True)
+        ]
+        usual = call(norm, x).flatten(0, 2).split(self.step // x.shape[-1])
+        changes: list[list[Tensor]] = [[], [], []]
+        for inputs, normed in zip(self.read(stage, chosen, x), usual, strict=True):
+            differences = (call(norm, inputs) - normed).to(self.dtype).split(list(map(len, heads)))
+            for change, difference, matrix in zip(changes, differences, matrices, strict=True):
+                change.append(torch.bmm(difference, matrix))
+        edited = []
+        for part, own, change in zip(qkv, heads, changes, strict=True):
+            by_token = torch.cat(change, 1).transpose(0, 1).unflatten(0, x.shape[:3]).float()
+            edited.append(
+                part.index_add(3, torch.from_numpy(own).to(x.device), by_token) if len(own) else part
+            )
+        return edited
+
+    def write_heads(self, stage: Stage, z: Tensor, plan: Plan) -> None:
+        if self.lead_from(stage):
+            self.write(stage, self.task.wirings[stage.layer].heads.features(z, plan.linear))
+
+    def write(self, stage: Stage, value: Tensor) -> None:
+        units = np.flatnonzero(self.sources[self.graph.writes(stage)])
+        if not len(units):
             return
-        delta = value - self.paired.absent.written[stage]
-        if stage % 2 == 0:
+        delta = (value - self.paired.absent.written[stage]).to(self.dtype)
+        if stage.kind == "heads":
             heads = slice(None) if len(units) == self.graph.n_heads else torch.from_numpy(units)
-            delta = self.task.wirings[stage // 2].outputs(delta, heads)
-        for at, part in enumerate(delta.reshape(len(units), -1).to(self.weights.device).split(self.step, 1)):
-            if self.weights.requires_grad:  # autograd cannot follow writes into a shared buffer
-                self.deltas[at] = torch.cat([self.deltas[at], part])
-            else:
-                self.deltas[at][len(self.sources) :][: len(units)] = part
-        self.sources += (self.graph.writes(stage).start + units).tolist()
+            delta = self.task.wirings[stage.layer].heads.outputs(delta, heads)
+        chunks = delta.reshape(len(units), -1).to(self.weights.device).split(self.step, 1)
+        for deltas, chunk in zip(self.deltas, chunks, strict=True):
+            deltas.append(chunk)
+        self.written += (self.graph.writes(stage).start + units).tolist()
+
+
+def _of_heads(matrices: Tensor, heads: np.ndarray) -> Tensor:
+    if len(heads) == len(matrices):
+        return matrices
+    return matrices.mT.index_select(0, torch.from_numpy(heads).to(matrices.device)).mT

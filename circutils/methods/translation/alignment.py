@@ -7,19 +7,18 @@ from typing import Any
 
 import pandas as pd
 
-from circutils.engine.tokens import Ids
+from circutils.engine.tokens import Ids, shared_length
 from circutils.errors import InputError, choose, listing
 from circutils.io.tables import Table
 from circutils.methods.translation.items import read_sentences
-from circutils.methods.translation.trees import shared_length
-from circutils.models.model import Translator, expect_translator
+from circutils.models.model import Model, expect_translator
 
 _CODES = {"German": ("de", "deu_Latn"), "French": ("fr", "fra_Latn")}
 _WORD = re.compile(r"\w+")
 
 
 def align(
-    model: Translator,
+    model: Model,
     items: Table,
     language: str,
     context: int | Sequence[int] = 1,
@@ -82,7 +81,7 @@ class _Side:
         return self.tags + tuple(self.tokenizer(**options)["input_ids"])
 
 
-def _sides(model: Translator, language: str, joint: str) -> tuple[_Side, _Side]:
+def _sides(model: Model, language: str, joint: str) -> tuple[_Side, _Side]:
     tokenizer, kind, (short, long) = model.tokenizer, model.config.model_type, _CODES[language]
 
     def tag(*spellings: str) -> list[str]:
@@ -193,7 +192,7 @@ def _replaced(sentences: Sequence[str], pronoun: str) -> Sequence[re.Match[str] 
     return [found[at] for found, at in zip(matches, [slots[-1], *(s[slots[-1]] for s in swaps)], strict=True)]
 
 
-def aligned_rows(model: Translator, items: pd.DataFrame) -> pd.DataFrame:
+def aligned_rows(model: Model, items: pd.DataFrame) -> pd.DataFrame:
     """`items`, if they came from `align`."""
     expect_translator(model)
     if not isinstance(items, pd.DataFrame) or "target_ids" not in items:

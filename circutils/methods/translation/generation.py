@@ -8,17 +8,17 @@ import pandas as pd
 import torch
 lazy from sacrebleu import BLEU
 
-from circutils.engine.sweeps import progress
+from circutils.engine.progress import progress
 from circutils.errors import InputError
 from circutils.methods.translation.alignment import aligned_rows
 from circutils.methods.translation.passes import translating
 from circutils.methods.translation.trees import pad
 from circutils.models.kernels import reroute
-from circutils.models.model import Translator, stand_in
+from circutils.models.model import Model, shallow_copy
 from circutils.stats import Estimate, bootstrap
 
 
-def translate(model: Translator, items: pd.DataFrame, *, beams: int = 5, batch_size: int = 16) -> pd.Series:
+def translate(model: Model, items: pd.DataFrame, *, beams: int = 5, batch_size: int = 16) -> pd.Series:
     """The model's translation of each aligned item's own sentence, written after its `target_context`.
 
     A translation is cut off at 16 tokens more than twice the length of its source.
@@ -28,14 +28,14 @@ def translate(model: Translator, items: pd.DataFrame, *, beams: int = 5, batch_s
     texts, device = pd.Series("", aligned_rows(model, items).index, name="translation"), model.module.device
     ordered = items.sort_values("source_ids", key=lambda ids: ids.map(len), kind="stable")
     # Padding moves a context's positions, which only a model with relative ones does not notice.
-    relative = model.layout.positions(model.module.get_decoder(), 1) is None
+    relative = model.architecture.positions is None
     parts = [
         rows.iloc[i : i + batch_size]
         for _, rows in ordered.groupby(ordered.given_ids.map(len) * (not relative))
         for i in range(0, len(rows), batch_size)
     ]
-    with translating(model):
-        module = reroute(stand_in(model).module)
+    with translating(model, items):
+        module = reroute(shallow_copy(model).module)
         for rows in progress(parts):
             source, real = pad(rows.source_ids.tolist(), model.tokenizer.pad_token_id)
             backwards = pad([(model.start_id, *ids)[::-1] for ids in rows.given_ids], model.start_id)

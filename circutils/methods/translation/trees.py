@@ -1,13 +1,13 @@
 """Lay out sources, and each one's candidate translations as a tree of decoder inputs."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from circutils.engine.batching import Tokens
 from circutils.engine.tokens import Ids
 
 NO_TARGET = -1
@@ -17,8 +17,7 @@ Marks = Sequence[Sequence[Sequence[int]]]  # for each row and candidate, some po
 class Trees(NamedTuple):
     """Candidates share a column as long as their tokens, and their marks, have been the same."""
 
-    source: Tensor  # [rows, source columns], padded on the right
-    real: Tensor
+    source: Tokens
     ids: Tensor  # [rows, columns]
     positions: Tensor
     real_target: Tensor
@@ -50,7 +49,6 @@ class Trees(NamedTuple):
                     path.append(nodes.setdefault((path[-1], token, flag.tobytes()), len(nodes)))
                 paths[row].append(path[1:])
         shape = (len(sources), 1 + max(max(path) for row in paths for path in row))
-        source, real = pad(sources)
         inputs, places, filled = torch.zeros(3, *shape, dtype=torch.long).numpy()
         sees = np.tile(np.eye(shape[1], dtype=bool), (shape[0], 1, 1))
         targets = np.full((*shape, max(map(len, candidates))), NO_TARGET)
@@ -66,19 +64,11 @@ class Trees(NamedTuple):
                 targets[row, path[given:], at], masks[row, path] = ids[given:], flags[row][at]
         exists = np.arange(targets.shape[2]) < np.array([[len(texts)] for texts in candidates])
         rest = (inputs, places, filled > 0, sees, targets, masks.transpose(0, 2, 1), exists)
-        return cls(source, real, *map(torch.from_numpy, rest))
-
-    def to(self, device: torch.device) -> Trees:
-        return Trees(*(part.to(device) for part in self))
+        return cls(Tokens.of(sources), *map(torch.from_numpy, rest))
 
     def decisive(self) -> Tensor:
         """The columns on which a row's candidates are not all scored alike. No others count towards a margin."""
         return ((self.targets != self.targets[..., :1]) & self.exists[:, None]).any(-1)
-
-
-def shared_length(texts: Sequence[Ids]) -> int:
-    """How many tokens all of `texts` start with."""
-    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*texts, strict=False)))
 
 
 def pad(rows: Sequence[Sequence[int]], value: int = 0) -> tuple[Tensor, Tensor]:

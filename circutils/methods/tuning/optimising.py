@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from circutils.engine.sweeps import progress
+from circutils.engine.progress import progress
 from circutils.errors import InputError
 from circutils.methods.tuning.trainees import Trainee
-from circutils.models.kernels import buffer
+from circutils.models.memory import buffer
 from circutils.models.precision import autocast
 
 

@@ -1,4 +1,4 @@
-"""A stand-in for a model during training: it shares the frozen weights, and owns only what trains."""
+"""A shallow copy of a model for training: it shares the frozen weights, and owns only what trains."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -12,9 +12,10 @@ lazy from peft import LoraConfig, inject_adapter_in_model
 
 from circutils.errors import InputError
 from circutils.methods.tuning.updates import Delta
-from circutils.models.model import Model, Translator, stand_in
+from circutils.models.blocks import Block, shape_of
+from circutils.models.model import Model, shallow_copy
 from circutils.models.precision import rounded
-from circutils.sites import parse
+from circutils.sites import Site
 
 
 class Trainee:
@@ -29,7 +30,7 @@ class Trainee:
             raise InputError(
                 "Gradients underflow in float16: load the model with dtype='bfloat16' or 'float32'."
             )
-        self.model = stand_in(original)
+        self.model = shallow_copy(original)
         self.model.module.eval()
         self.dtype, self.parameters = dtype, list[Tensor]()
         self._names = {id(p): name for name, p in self.model.module.named_parameters()}
@@ -42,7 +43,9 @@ class Trainee:
         return {name: Delta(*(t if t is None else t.detach().cpu() for t in d)) for name, d in found.items()}  # type: ignore[arg-type]
 
     def cast_frozen(self) -> None:
-        """Keep the blocks' frozen matrices in the dtype of the products, so that no step converts them."""
+        """Keep the blocks' frozen matrices in the dtype of the matmuls, so that no step converts them."""
+        if self.dtype == torch.float32:
+            return
         for module in self.model.part("blocks").modules():
             if type(module).__name__ in ("Linear", "Conv1D") and not module.weight.requires_grad:
                 module.weight.data = rounded(module.weight.data, self.dtype)
@@ -57,6 +60,13 @@ class Trainee:
                 lambda new, old: Delta(new.data.sub_(old)), parameter, base
             )
 
+    def free_matrices(self, modules: Iterable[nn.Module]) -> None:
+        """`free`, for modules with projections: only in training mode do those give their weights a gradient."""
+        modules = list(modules)
+        for part in (part for module in modules for part in module.modules()):
+            part.training = type(part).__name__ in ("Linear", "Conv1D")  # dropout stays off
+        self.free(modules)
+
     def free_norms(self) -> None:
         parts = [*self.model.part("blocks").modules(), self.model.part("final_norm")]
         self.free(part for part in parts if type(part).__name__.endswith("Norm"))
@@ -65,23 +75,32 @@ class Trainee:
         parts = [
             self.model.part(name) for name in ("embedding", "position_embedding", "blocks", "final_norm")
         ]
-        # Products in training mode give their weights a gradient. Dropout stays off.
-        for module in self.model.module.modules():
-            module.training = type(module).__name__ in ("Linear", "Conv1D")
-        self.free(part for part in (*parts, self.model.module.get_output_embeddings()) if part is not None)
+        self.free_matrices(
+            part for part in (*parts, self.model.module.get_output_embeddings()) if part is not None
+        )
 
-    def free_heads(self, heads: Iterable[str], projections: str) -> None:
-        """Train the rows of q, k and v, and the columns of o, that belong to these heads."""
+    def free_mlps(self, layers: Iterable[int]) -> None:
+        blocks = self.model.blocks()
+        self.free_matrices(blocks[layer].mlp for layer in layers)
+
+    def free_units(self, sites: Iterable[Site], projections: str) -> None:
+        """Train the rows of q, k and v, and the columns of o, that belong to these heads; and likewise for neurons."""
+        blocks = {(block.stack, block.layer): block for block in self.model.every_block()}
         slices = defaultdict[tuple[Any, bool], set[int]](set)
-        for head in heads:
-            for kind, (module, features) in zip("qkvo", _features(self.model, head), strict=True):
-                if kind in projections:
-                    slices[module, kind == "o"].update(features.tolist())
+        for site in sites:
+            block = blocks[site.stack, site.layer]
+            own = (
+                _of_neuron(block, site.unit)
+                if site.kind == "neuron"
+                else _of_head(block, site.unit, projections)
+            )
+            for module, of_input, features in own:
+                slices[module, of_input].update(features)
         for (module, of_input), chosen in slices.items():
             self._add_slice(module, torch.tensor(sorted(chosen), device=module.weight.device), of_input)
 
     def _add_slice(self, module: Any, index: Tensor, of_input: bool) -> None:
-        n_out, n_in = _shape(module)
+        n_out, n_in = shape_of(module)
         weight = self._new((n_out, len(index)) if of_input else (len(index), n_in), index.device)
         bias = None if of_input or module.bias is None else self._new((len(index),), index.device)
 
@@ -125,21 +144,25 @@ class Trainee:
             )
 
 
-def _shape(module: Any) -> tuple[int, int]:
-    """A projection's outputs and inputs. GPT-2 keeps its matrices transposed."""
-    return tuple(module.weight.shape)[:: 1 if isinstance(module, nn.Linear) else -1]
+type _Slice = tuple[
+    Any, bool, list[int]
+]  # a projection, whether of its input or its output, and those features
 
 
-def _features(model: Model, name: str) -> list[tuple[Any, Tensor]]:
-    """For q, k, v and o: the module, and those of its features that the head uses."""
-    layer, head = parse(name)
-    assert head is not None
-    if isinstance(model, Translator):
-        (part,) = (s for s in model.sublayers() if (s.kind, s.layer) == (name[0], layer))
-        own = torch.arange(part.q.out_features).view(part.n_heads, -1)[head]
-        return [(module, own) for module in (part.q, part.k, part.v, part.out)]
-    block = model.blocks()[layer]
-    q, k, v = block.split_qkv([torch.arange(_shape(module)[0]) for module in block.qkv])
-    group, own = head // (len(q) // len(k)), torch.arange(block.head_width) + head * block.head_width
-    modules = [*(block.qkv * 3)[:3], block.out]
-    return list(zip(modules, (q[head], k[group], v[group], own), strict=True))
+def _of_head(block: Block, head: int, projections: str) -> list[_Slice]:
+    q, k, v = block.split_qkv([torch.arange(shape_of(module)[0]) for module in block.qkv])
+    group = head // (len(q) // len(k))
+    of_q, of_k, of_v = block.qkv if len(block.qkv) == 3 else block.qkv * 3
+    slices = {
+        "q": (of_q, False, q[head].tolist()),
+        "k": (of_k, False, k[group].tolist()),
+        "v": (of_v, False, v[group].tolist()),
+        "o": (block.out, True, list(range(head * block.head_width, (head + 1) * block.head_width))),
+    }
+    return [own for kind, own in slices.items() if kind in projections]
+
+
+def _of_neuron(block: Block, neuron: int) -> list[_Slice]:
+    rows = [neuron, block.n_neurons + neuron] if block.table.gate_in_up else [neuron]
+    inputs = [(module, False, rows) for module in (block.gate, block.up) if module is not None]
+    return [*inputs, (block.down, True, [neuron])]

@@ -4,6 +4,7 @@ A step's examples are packed end to end, each seeing only itself, so that almost
 computed only where an answer's token is predicted, and no gradient is taken below the first thing that trains.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -12,25 +13,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from circutils.engine.batching import PADDING, Tokens
-from circutils.engine.forward import Frame, attend, embed, feed_forward, project, unembed
-from circutils.engine.replay import reading
+from circutils.engine.checking import reading
+from circutils.engine.ends import embed, unembed
+from circutils.engine.forward import Plan, run_blocks
+from circutils.engine.frames import Frame
+from circutils.engine.recording import is_last
 from circutils.engine.tokens import Example, tokenize
 from circutils.errors import InputError, listing
 from circutils.io.pairs import Prompts, read_prompts
 from circutils.methods.tuning.optimising import Schedule, optimise
 from circutils.methods.tuning.trainees import Trainee
 from circutils.methods.tuning.updates import Update, probe, updates_in
-from circutils.models import kernels
-from circutils.models.components import component_sets
-from circutils.models.model import Model
+from circutils.models import memory
+from circutils.models.blocks import Block
+from circutils.models.components import every_site, site_sets
+from circutils.models.model import Model, expect_decoder
 from circutils.models.precision import autocast, compute_dtype
-from circutils.sites import parse
+from circutils.results.circuits import Circuit
 
 _FULL_RATE, _PARTIAL_RATE = 5e-5, 1e-3
 _NO_TARGET = -1
 _LEAST_COLUMNS = 96  # longer rows pack more evenly, but attention across them costs more
 
 
+@torch.inference_mode(False)
 def tune(
     model: Model,
     prompts: Prompts,
@@ -48,13 +54,15 @@ def tune(
 ) -> Update:
     """Fine-tune on each prompt's whole `answer`, and return what changed. The model itself does not change.
 
-    `what` is a list of heads, `"lora"` (of this `rank`) or `"full"`. Heads train their slices of the `projections`,
-    with every norm if `norms`; an empty list trains the norms alone. A key or value that several heads share trains
-    for all of them, which `projections="qo"` avoids. Circuit-targeted tuning is from Nur'aini et al. (arXiv 2601.08146).
+    `what` is a circuit, a list of heads, MLPs and neurons, `"lora"` (of this `rank`) or `"full"`. Heads train their
+    slices of the `projections`, with every norm if `norms`; an empty list trains the norms alone. A key or value that
+    several heads share trains for all of them, which `projections="qo"` avoids. Circuit-targeted tuning is from
+    Nur'aini et al. (arXiv 2601.08146).
 
     The optimiser is AdamW at a rate that falls linearly to 0, with gradients clipped to norm 1 and no dropout.
     A step costs about two forward passes, or three for `"full"`.
     """
+    expect_decoder(model)
     table = read_prompts(prompts)
     examples = tokenize(model, table, ("answer",))
     if several := [e.row for e in examples if len(e.answers) > 1]:
@@ -65,16 +73,14 @@ def tune(
     schedule = Schedule(
         epochs, default_rate if learning_rate is None else learning_rate, batch_size, weight_decay, seed
     )
-    with reading(model):
+    with reading(model, examples):
         base, trainee = probe(model), Trainee(model, compute_dtype(model, precision))
     method = _choose(trainee, what, norms, projections, rank, seed)
     trainee.cast_frozen()
 
     def parts(rows: np.ndarray) -> Iterator[Tensor]:
-        for tokens, targets in _packed([examples[i] for i in rows], 2 * kernels.pass_tokens(model)):
-            with autocast(model, trainee.dtype):
-                loss = _loss(trainee.model, tokens, targets) / len(rows)
-            yield loss
+        for tokens, targets in _packed([examples[i] for i in rows], 2 * memory.pass_tokens(model)):
+            yield _loss(trainee, tokens, targets) / len(rows)
 
     losses = optimise(trainee, len(examples), parts, schedule)
     notes = {"shortened": int(table.shortened.eq(True).sum())} if "shortened" in table else {}
@@ -88,22 +94,24 @@ def _choose(
     if isinstance(what, str) and what in ("full", "lora"):
         trainee.free_all() if what == "full" else trainee.add_lora(rank, seed)
         return what
-    given = what if isinstance(what, str) else list(what)
-    heads = (
-        {name for names in component_sets(trainee.model, given).values() for name in names}
-        if given
-        else set()
-    )
-    if any(parse(name).head is None for name in heads):
-        raise InputError("Only heads can be chosen for tuning: leave out the MLPs, or tune 'full'.")
+    given = what.nodes if isinstance(what, Circuit) else what if isinstance(what, str) else list(what)
+    sites = every_site(site_sets(trainee.model, given, ("z", "mlp", "neuron"))) if given else []
+    mlps = {site.layer for site in sites if site.kind == "mlp"}
+    units = [
+        site
+        for site in sorted(sites)
+        if site.kind == "z" or (site.kind == "neuron" and site.layer not in mlps)
+    ]
     if not projections or set(projections) - set("qkvo"):
         raise InputError(f"projections is {projections!r}: give some of the letters of 'qkvo'.")
-    trainee.free_heads(sorted(heads), projections)
+    trainee.free_units(units, projections)
+    trainee.free_mlps(sorted(mlps))
     if norms:
         trainee.free_norms()
     if not trainee.parameters:
         raise InputError("There is nothing to tune: give some heads, or leave norms=True.")
-    return " and ".join([f"{len(heads)} heads"] * bool(heads) + ["norms"] * norms)
+    counts = Counter({"z": "heads", "mlp": "MLPs", "neuron": "neurons"}[site.kind] for site in sites)
+    return " and ".join([f"{n} {kind}" for kind, n in counts.items()] + ["norms"] * norms)
 
 
 def _packed(examples: Sequence[Example], most_tokens: int) -> Iterator[tuple[Tokens, Tensor]]:
@@ -124,13 +132,23 @@ def _packed(examples: Sequence[Example], most_tokens: int) -> Iterator[tuple[Tok
         yield Tokens(*tokens), targets
 
 
-def _loss(model: Model, tokens: Tokens, targets: Tensor) -> Tensor:
-    frame, x, read = Frame(model, tokens[:0], tokens), embed(model, tokens), targets != _NO_TARGET
-    for layer, block in enumerate(model.blocks()):
-        x = x.to(block.device)
-        z = attend(block, project(block, x), frame, None)[0]
-        if layer == model.n_layers - 1:
-            x, z = x[read][None], z[read][None]
-        x = torch.add(*feed_forward(block, x, z))
-    logits = unembed(model, x)[0]
+class _Training(Plan):
+    """The last layer finishes only the tokens that predict an answer's."""
+
+    def __init__(self, frame: Frame, read: Tensor) -> None:
+        super().__init__(frame)
+        self.read = read
+
+    def join_after(self, block: Block, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        if is_last(self.frame.model, block):
+            return x[:, 0][self.read][None, None], z[:, 0][self.read][None, None]
+        return x, z
+
+
+def _loss(trainee: Trainee, tokens: Tokens, targets: Tensor) -> Tensor:
+    model, read = trainee.model, targets != _NO_TARGET
+    with autocast(model, trainee.dtype):
+        plan = _Training(Frame.of(model, tokens), read)
+        last = run_blocks(model.blocks(), embed(model, tokens.ids, tokens.positions), plan)
+    logits = unembed(model, last)[0, 0]
     return F.cross_entropy(logits, targets[read].to(logits.device), reduction="sum")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from circutils.engine.changes import Force
+from circutils.engine.frames import Frame
 from circutils.errors import InputError
 from circutils.methods.attention.methods import head_sets
-from circutils.methods.attention.patterns import force
 from circutils.methods.attention.relations import Relation, as_relation
 from circutils.methods.translation.alignment import aligned_rows
 from circutils.methods.translation.passes import translating
@@ -22,11 +23,12 @@ from circutils.methods.translation.trees import pad
 from circutils.methods.tuning.optimising import Schedule, optimise
 from circutils.methods.tuning.trainees import Trainee
 from circutils.methods.tuning.updates import Update, probe, updates_in
+from circutils.models.blocks import Block
+from circutils.models.hooks import call
 from circutils.models.kernels import reroute
-from circutils.models.model import Translator
+from circutils.models.model import Model
 from circutils.models.precision import autocast
-from circutils.models.translators import Sublayer
-from circutils.sites import parse
+from circutils.sites import parse, standard
 
 
 class _Rows(NamedTuple):
@@ -39,8 +41,9 @@ class _Rows(NamedTuple):
     keys: Tensor
 
 
+@torch.inference_mode(False)
 def tune_attention(
-    model: Translator,
+    model: Model,
     items: pd.DataFrame,
     heads: Mapping[str, Relation | str],
     *,
@@ -57,14 +60,14 @@ def tune_attention(
     from those that `set_attention` gives the untuned model (Mąka et al., arXiv 2412.11187). Earlier heads train first,
     and later ones on what those then give them. Items without a head's relation are left out of its loss.
 
-    A head's inputs do not depend on what trains, so the cost is one forward pass for each sublayer with a head.
+    A head's inputs do not depend on what trains, so the cost is one forward pass for each block with a head.
     """
     if not isinstance(heads, Mapping) or not heads or not 0 < mass < 1:
         raise InputError(
             "Give a relation for each head, as in {'d4.h7': 'T_P->T_C+1'}, and a mass between 0 and 1."
         )
     aligned_rows(model, items)
-    relations = {head: as_relation(relation) for head, relation in heads.items()}
+    relations = {standard(head): as_relation(relation) for head, relation in heads.items()}
     for head, relation in relations.items():
         head_sets(model, [head], relation.kind)
         if not relation.covers(items).any():
@@ -73,10 +76,10 @@ def tune_attention(
         Schedule(epochs, learning_rate, batch_size, weight_decay, seed),
         Trainee(model, model.dtype),
     )
-    trainee.free_heads(relations, "qk")
-    tuned = cast(Translator, trainee.model)
-    sublayers = {(s.kind, s.layer): s for s in tuned.sublayers()}
-    order = sorted(relations, key=lambda head: list(sublayers).index(_place(head)))
+    trainee.free_units(map(parse, relations), "qk")
+    tuned = trainee.model
+    blocks = {(block.stack, block.layer): block for block in tuned.every_block()}
+    order = sorted(relations, key=lambda head: list(blocks).index(_place(head)))
     frozen, losses = _rows(model, items, relations), list[float]()
     for place, found in groupby(order, _place):
         together = {head: relations[head] for head in found}
@@ -85,7 +88,7 @@ def tune_attention(
         rows = np.array(sorted({row for head in together for row in frozen[head]}))
         seen = {head: (inputs[head], frozen[head]) for head in together}
         losses += optimise(
-            trainee, len(rows), partial(_losses, model, sublayers[place], seen, mass, rows), schedule
+            trainee, len(rows), partial(_losses, model, blocks[place], seen, mass, rows), schedule
         )
     return Update(
         trainee.deltas(),
@@ -102,31 +105,34 @@ def _place(head: str) -> tuple[str, int]:
 
 
 def _rows(
-    model: Translator, items: pd.DataFrame, relations: Mapping[str, Relation]
+    model: Model, items: pd.DataFrame, relations: Mapping[str, Relation]
 ) -> dict[str, dict[int, _Rows]]:
     found: dict[str, dict[int, _Rows]] = {head: {} for head in relations}
-    with translating(model):
-        for rows, run, masks in passes(model, items, list(relations.values()), None, reference_only=True):
-            waiting = dict(zip(relations, masks, strict=True))
-            for step in run.steps():
-                kind = step.sublayer.kind
-                for head in [head for head in waiting if _place(head) == (kind, step.sublayer.layer)]:
-                    (queries, keys), at = waiting.pop(head), parse(head).head
-                    scores, bias = step.scores[:, at], run.bias[kind].expand_as(step.scores)[:, at]
-                    for i in (queries.any(1) & keys.any(1)).nonzero()[:, 0].tolist():
-                        seen = (scores[i, queries[i]] > -torch.inf).any(0)
-                        cut = (table[i, queries[i]][:, seen] for table in (bias, scores))
-                        found[head][rows[i]] = _Rows(
-                            step.asks[i, queries[i]], step.holds[i, seen], *cut, keys[i, seen]
-                        )  # type: ignore[call-arg]
-                if not waiting:
-                    break
+    blocks = {(block.stack, block.layer): block for block in model.every_block()}
+    points = [(*_place(head), kind) for head in relations for kind in ("resid", "scores")]
+    with translating(model, items):
+        for rows, batch, masks in passes(model, items, list(relations.values()), None, reference_only=True):
+            run = batch.record(points)
+            for head, (queries, keys) in zip(relations, masks, strict=True):
+                block, at = blocks[_place(head)], parse(head).unit
+                x, scores = (run.values[*_place(head), kind][:, 0] for kind in ("resid", "scores"))
+                asks = x[:, :, 0] if block.attention_norm is None else call(block.attention_norm, x[:, :, 0])
+                holds = run.memory[:, 0] if run.memory is not None and block.stack == "c" else asks
+                frame = Frame.of_source(model, batch.trees.source) if block.stack == "e" else batch.frame
+                bias, scores = frame.bias(block).expand_as(scores.transpose(1, 2))[:, at], scores[:, :, at]
+                for i in (queries.any(1) & keys.any(1)).nonzero()[:, 0].tolist():
+                    seen = (scores[i, queries[i]] > -torch.inf).any(0)
+                    own_bias, own_scores = (table[i, queries[i]][:, seen] for table in (bias, scores))
+                    own_keys = keys[i].to(seen.device)[seen]
+                    found[head][rows[i]] = _Rows(
+                        asks[i, queries[i]], holds[i, seen], own_bias, own_scores, own_keys
+                    )
     return found
 
 
 def _losses(
-    model: Translator,
-    sublayer: Sublayer,
+    model: Model,
+    block: Block,
     seen: Mapping[str, Any],
     mass: float,
     rows: np.ndarray,
@@ -135,30 +141,27 @@ def _losses(
     for head, (inputs, frozen) in seen.items():
         if usable := [row for row in rows[chosen] if row in frozen]:
             with autocast(model, model.dtype):
-                loss = _distance(
-                    sublayer, head, [inputs[i] for i in usable], [frozen[i] for i in usable], mass
-                )
+                loss = _distance(block, head, [inputs[i] for i in usable], [frozen[i] for i in usable], mass)
             yield loss
 
 
-def _distance(sublayer: Sublayer, head: str, inputs: list[_Rows], frozen: list[_Rows], mass: float) -> Tensor:
+def _distance(block: Block, head: str, inputs: list[_Rows], frozen: list[_Rows], mass: float) -> Tensor:
     def own(projection: torch.nn.Module, parts: list[Tensor]) -> Tensor:
-        projected = projection(torch.cat(parts)).unflatten(1, (sublayer.n_heads, -1))[:, parse(head).head]
+        projected = projection(torch.cat(parts)).unflatten(1, (block.n_heads, -1))[:, parse(head).unit]
         return pad_sequence(list(projected.float().split([len(part) for part in parts])), batch_first=True)
 
-    products = own(sublayer.q, [r.asks for r in inputs]) @ own(sublayer.k, [r.holds for r in inputs]).mT
+    products = own(block.qkv[0], [r.asks for r in inputs]) @ own(block.qkv[1], [r.holds for r in inputs]).mT
     wanted = torch.full(products.shape, torch.nan, device=products.device)
     for target, rows in zip(wanted, frozen, strict=True):
         # A masked key gives −∞ + ∞, and so stays NaN like the padding.
-        target[: len(rows.asks), : len(rows.holds)] = (
-            force(rows.scores, rows.keys, torch.tensor(mass)) - rows.bias
-        )
+        target[: len(rows.asks), : len(rows.holds)] = Force(mass)(rows.scores, rows.keys) - rows.bias
     visible = ~wanted.isnan()
-    return (products.float()[visible] * sublayer.scaling - wanted[visible]).square().mean()
+    return (products.float()[visible] * block.scaling - wanted[visible]).square().mean()
 
 
+@torch.inference_mode(False)
 def tune_translation(
-    model: Translator,
+    model: Model,
     items: pd.DataFrame,
     *,
     epochs: int = 1,

@@ -19,7 +19,7 @@ from circutils.errors import InputError
 from circutils.io.files import replacing
 from circutils.io.formats import read_tensors
 from circutils.models.edited import Edited
-from circutils.models.model import Model, stand_in
+from circutils.models.model import Model, shallow_copy
 from circutils.models.precision import rounded
 
 FORMAT = 2
@@ -110,7 +110,7 @@ class Update:
     def merged(self, model: Model) -> Model:
         """The tuned model as a new model, which shares the unchanged weights with `model`."""
         with self.applied(model):
-            return stand_in(model)
+            return shallow_copy(model)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a safetensors file, of the size of what was trained, that `circutils.load_update` reads."""

@@ -46,8 +46,8 @@ def test_pruning_does_not_change_what_a_circuit_computes(model):
 
 
 @pytest.mark.parametrize("kind", ["matched", "rewired"])
-def test_controls_are_connected_distinct_and_as_large_and_deep(any_model, kind):
-    circuit = cu.select_circuit(cu.attribute_edges(any_model, ROWS), 50, method="greedy")
+def test_controls_are_connected_distinct_and_as_large_and_deep(edge_model, kind):
+    circuit = cu.select_circuit(cu.attribute_edges(edge_model, ROWS), 50, method="greedy")
     controls = cu.control_circuits(circuit, 20, kind)
 
     def layers(c):
@@ -57,7 +57,7 @@ def test_controls_are_connected_distinct_and_as_large_and_deep(any_model, kind):
     for control in controls:
         assert len(control.prune()) == len(circuit) and not (control.mask & ~circuit.graph.edges).any()
         assert layers(control) == layers(circuit) and (kind == "matched" or control.nodes == circuit.nodes)
-    assert cu.control_circuits(cu.read_circuit(any_model, ["input->m0", "m0->logits"]), 5, kind) == []
+    assert cu.control_circuits(cu.read_circuit(edge_model, ["input->m0", "m0->logits"]), 5, kind) == []
 
 
 def test_a_list_of_heads_keeps_those_heads_and_every_mlp(model):
@@ -120,8 +120,8 @@ def test_curve_areas(model):
     assert cu.curve_areas(made_up) == {"CPR": 1.25, "CMD": 0.75}
 
 
-def test_the_diagram_shows_every_node(any_model):
-    scores = cu.attribute_edges(any_model, ROWS)
+def test_the_diagram_shows_every_node(edge_model):
+    scores = cu.attribute_edges(edge_model, ROWS)
     for circuit in (cu.select_circuit(scores, 40, method="greedy"), cu.select_circuit(scores, 0)):
         ax = circuit.plot(scores=scores)
         assert {text.get_text() for text in ax.texts} == {"input", "logits", *circuit.nodes}

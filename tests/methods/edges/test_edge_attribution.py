@@ -5,7 +5,7 @@ import tiny
 from numpy.testing import assert_allclose
 
 import circutils as cu
-from circutils.methods.edges.paired import Task
+from circutils.methods.edges.tasks import Task
 from circutils.results.graph import Graph
 
 ROWS = tiny.pairs(3, long_answers=True)
@@ -25,11 +25,11 @@ def test_edge_counts(shape, count):
 
 
 @pytest.mark.parametrize(("method", "alphas"), [("eap", [1.0]), ("eap-ig", [0.25, 0.75])])
-def test_scores_match_a_private_input_for_every_destination(any_model, method, alphas):
-    scores = cu.attribute_edges(any_model, ROWS, method, 2, per="pair")
-    expected = [slow_edges.attribution(any_model, row, list(scores), alphas) for row in ROWS]
+def test_scores_match_a_private_input_for_every_destination(edge_model, method, alphas):
+    scores = cu.attribute_edges(edge_model, ROWS, method, 2, per="pair")
+    expected = [slow_edges.attribution(edge_model, row, list(scores), alphas) for row in ROWS]
     assert_allclose(scores.per_pair.T, expected, atol=2e-4, rtol=1e-3)
-    assert all(parameter.grad is None for parameter in any_model.module.parameters())
+    assert all(parameter.grad is None for parameter in edge_model.module.parameters())
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_batching_and_grouping_change_nothing(model, monkeypatch):
     pairs = cu.read_pairs(tiny.pairs(7, long_answers=True)).assign(group=list("aabaaba"))
     each, grouped = (cu.attribute_edges(model, pairs, per=per) for per in ("pair", "group"))
     assert_allclose(grouped.per_pair["b"], each.per_pair[[2, 5]].mean(axis=1), atol=1e-5)
-    monkeypatch.setattr("circutils.methods.edges.paired._BACKWARD_BYTES", 1)
+    monkeypatch.setattr("circutils.models.memory.backward_tokens", lambda model: 1)
     for scores in (grouped, cu.attribute_edges(model, pairs, batch_size=2)):
         assert_allclose(scores.to_series(), each.to_series(), atol=1e-4)
 
@@ -72,10 +72,10 @@ def test_requests_without_an_answer_are_refused(model):
     assert cu.attribute_edges(model, uneven, unequal="drop").dropped == (3,)
 
 
-def test_a_few_pairs_that_part_at_different_tokens_share_a_batch(model):
+def test_a_few_pairs_that_diverge_at_different_tokens_share_a_batch(model):
     words = tiny.pairs(1)[0] | {"clean": "a b c d e f g h"}
     rows = [words | {"corrupt": words["clean"].replace(letter, "x")} for letter in "aceh"]
     task = Task(model, rows, "logit_diff", "refuse")
-    assert len(task.groups(None)) == 1 < len(task.groups(None, pad=False))
+    assert len(task.groups(None, 512)) == 1
     together, apart = (cu.attribute_edges(model, rows, per="pair", batch_size=n).per_pair for n in (None, 1))
     assert_allclose(together, apart, atol=1e-4)

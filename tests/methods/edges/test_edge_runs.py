@@ -10,8 +10,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import circutils as cu
-from circutils.methods.edges.paired import Task
 from circutils.methods.edges.runs import run_circuit
+from circutils.methods.edges.tasks import Task
 from circutils.results.graph import Graph
 
 ROWS = tiny.pairs(3, long_answers=True)
@@ -26,55 +26,55 @@ def slow_mean(model, rows, missing, **options):
 
 
 @pytest.mark.parametrize("ablation", ["corrupt", "zero"])
-def test_circuits_of_any_density_match_the_slow_run(any_model, ablation):
-    edges, rng = all_edges(any_model), random.Random(0)
+def test_circuits_of_any_density_match_the_slow_run(edge_model, ablation):
+    edges, rng = all_edges(edge_model), random.Random(0)
     circuits = {share: rng.sample(edges, round(share * len(edges))) for share in (0, 0.1, 0.45, 0.6, 0.99, 1)}
     options = {"absent": lambda corrupt: {u: 0 * z for u, z in corrupt.items()}} if ablation == "zero" else {}
     expected = [
-        slow_mean(any_model, ROWS, set(edges) - set(circuit), **options) for circuit in circuits.values()
+        slow_mean(edge_model, ROWS, set(edges) - set(circuit), **options) for circuit in circuits.values()
     ]
-    found = cu.evaluate_circuits(any_model, ROWS, circuits, ablation=ablation)
+    found = cu.evaluate_circuits(edge_model, ROWS, circuits, ablation=ablation)
     # Under zero ablation the slow run's streams cancel only to rounding error, which the norms then magnify.
     assert_allclose(found.metric, expected, atol=1e-3 if ablation == "zero" else 2e-4)
     assert_allclose(found.loc[1, ["value", "error", "kl"]], [1, 0, 0], atol=1e-4)
-    assert found.metric[1] == pytest.approx(cu.measure(any_model, ROWS).mean(), abs=1e-4)
+    assert found.metric[1] == pytest.approx(cu.measure(edge_model, ROWS).mean(), abs=1e-4)
     if ablation == "corrupt":
-        assert found.metric[0] == pytest.approx(cu.measure(any_model, ROWS, side="corrupt").mean(), abs=1e-4)
+        assert found.metric[0] == pytest.approx(cu.measure(edge_model, ROWS, side="corrupt").mean(), abs=1e-4)
 
 
-def test_mean_ablation_averages_corrupt_prompts_of_one_length(any_model):
-    rows, edges = tiny.pairs(4), all_edges(any_model)
+def test_mean_ablation_averages_corrupt_prompts_of_one_length(edge_model):
+    rows, edges = tiny.pairs(4), all_edges(edge_model)
     rows += [row | {"clean": row["corrupt"], "corrupt": row["clean"]} for row in rows]  # two of each length
     circuit, expected = random.Random(1).sample(edges, len(edges) // 3), 0
     for row in rows:
         alike = [
-            slow.ids(any_model, r["corrupt"])
+            slow.ids(edge_model, r["corrupt"])
             for r in rows
             if len(r["clean"].split()) == len(row["clean"].split())
         ]
-        runs = [slow_edges.outputs(any_model, ids) for ids in alike]
+        runs = [slow_edges.outputs(edge_model, ids) for ids in alike]
         means = {u: sum(run[u] for run in runs) / len(runs) for u in runs[0]}
         expected += slow_edges.metric(
-            any_model, row, set(edges) - set(circuit), lambda _, means=means: means
+            edge_model, row, set(edges) - set(circuit), lambda _, means=means: means
         ) / len(rows)
-    assert cu.faithfulness(any_model, rows, circuit, ablation="mean", batch_size=3).metric == pytest.approx(
+    assert cu.faithfulness(edge_model, rows, circuit, ablation="mean", batch_size=3).metric == pytest.approx(
         expected, abs=2e-4
     )
 
 
-def test_exact_edges_and_knockout(any_model):
-    edges = random.Random(2).sample(all_edges(any_model), 5)
-    clean, corrupt = (cu.measure(any_model, ROWS, side=side).mean() for side in ("clean", "corrupt"))
+def test_exact_edges_and_knockout(edge_model):
+    edges = random.Random(2).sample(all_edges(edge_model), 5)
+    clean, corrupt = (cu.measure(edge_model, ROWS, side=side).mean() for side in ("clean", "corrupt"))
     assert_allclose(
-        cu.patch_edges(any_model, ROWS, edges).to_series(),
-        [clean - slow_mean(any_model, ROWS, [e]) for e in edges],
+        cu.patch_edges(edge_model, ROWS, edges).to_series(),
+        [clean - slow_mean(edge_model, ROWS, [e]) for e in edges],
         atol=1e-4,
     )
     mirrored = [row | {"clean": row["corrupt"], "corrupt": row["clean"]} for row in ROWS]
-    restored = cu.patch_edges(any_model, ROWS, {"set": edges}, "denoise")["set"]
-    assert restored == pytest.approx(slow_mean(any_model, mirrored, edges) - corrupt, abs=1e-4)
-    lost = (clean - slow_mean(any_model, ROWS, edges)) / (clean - corrupt)
-    assert cu.knockout(any_model, ROWS, edges).value == pytest.approx(lost, abs=1e-3 / abs(clean - corrupt))
+    restored = cu.patch_edges(edge_model, ROWS, {"set": edges}, "denoise")["set"]
+    assert restored == pytest.approx(slow_mean(edge_model, mirrored, edges) - corrupt, abs=1e-4)
+    lost = (clean - slow_mean(edge_model, ROWS, edges)) / (clean - corrupt)
+    assert cu.knockout(edge_model, ROWS, edges).value == pytest.approx(lost, abs=1e-3 / abs(clean - corrupt))
 
 
 def test_paths_to_every_receiver_are_node_patching_and_late_senders_score_nothing(model):
@@ -89,14 +89,14 @@ def test_paths_to_every_receiver_are_node_patching_and_late_senders_score_nothin
         cu.patch_paths(model, ROWS, "heads", "a1.h9<k>")
 
 
-def test_the_gradient_of_a_sparse_mask_leaves_out_no_edge(any_model):
-    task = Task(any_model, ROWS, "logit_diff", "refuse")
-    edges, paired, gradients = all_edges(any_model), task.pair([0, 1, 2]), []
+def test_the_gradient_of_a_sparse_mask_leaves_out_no_edge(edge_model):
+    task = Task(edge_model, ROWS, "logit_diff", "refuse")
+    edges, paired, gradients = all_edges(edge_model), task.pair([0, 1, 2]), []
     mask = task.graph.mask(random.Random(3).sample(edges, len(edges) // 8) + ["input->m0", "m0->logits"])  # noqa: RUF005
     for touched in (mask, task.graph.edges):
         soft = torch.from_numpy(mask).float().requires_grad_()
         end = run_circuit(task, paired, touched, soft * torch.from_numpy(task.graph.edges))
-        gradients += torch.autograd.grad(task.metric.compute(paired.read(end[:, None])).sum(), soft)
+        gradients += torch.autograd.grad(task.metric.compute(paired.readout.with_residual(end)).sum(), soft)
     assert gradients[1].abs().max() > 0.01
     assert_allclose(*gradients, atol=1e-4)
 
@@ -110,7 +110,7 @@ def test_working_on_a_few_tokens_at_a_time_changes_no_result(model, monkeypatch)
         return [*cu.evaluate_circuits(model, ROWS, circuits).metric, *learned]
 
     whole = found()
-    monkeypatch.setattr("circutils.models.kernels._CACHED_NUMBERS", 2 * 3 * model.n_heads * model.width)
+    monkeypatch.setattr("circutils.models.memory._CACHED_NUMBERS", 2 * 3 * model.n_heads * model.width)
     assert_allclose(found(), whole, atol=1e-3)
 
 

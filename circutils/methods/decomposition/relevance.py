@@ -18,20 +18,23 @@ import torch
 from torch import Tensor
 
 from circutils.engine.batching import Batch, Tokens, group
-from circutils.engine.edits import Activations
-from circutils.engine.forward import Frame, attend, embed, feed_forward, project
-from circutils.engine.replay import finite, reading
-from circutils.engine.sweeps import copies_per_pass, progress
+from circutils.engine.checking import finite, reading
+from circutils.engine.edits import constants
+from circutils.engine.forward import Plan
+from circutils.engine.frames import Frame
+from circutils.engine.progress import progress
+from circutils.engine.recording import Wanted, record_run
+from circutils.engine.sweeps import copies_per_pass
 from circutils.engine.tokens import Example, tokenize
 from circutils.errors import InputError, choose, listing
 from circutils.io.pairs import Prompts, read_prompts
-from circutils.methods import streams
 from circutils.methods.activations import mean_activations
-from circutils.methods.edges.wiring import Wiring
-from circutils.models import kernels
-from circutils.models.architectures import Block
-from circutils.models.components import list_components
-from circutils.models.model import Model
+from circutils.methods.decomposition import streams
+from circutils.models import memory
+from circutils.models.components import list_components, list_sites
+from circutils.models.hooks import has_users_hooks
+from circutils.models.model import Model, expect_decoder
+from circutils.models.wiring import Wiring
 from circutils.results.scores import Scores
 
 SCORES = ("directional", "magnitude")
@@ -107,20 +110,21 @@ def decompose(
     """
     choose("positions", positions, ("last", "all"))
     choose("attention rule", attention, ("difference", "separate"))
+    _refuse_what_has_no_rule(model)
     table, heads = read_prompts(prompts), list_components(model, "heads")
     examples = [_first_tokens(model, e) for e in tokenize(model, table, ("answer", "distractor"))]
     if means is None and len({e.clean for e in examples}) < 2:
         raise InputError("One prompt does not depart from its own mean: give more, or the `means` of others.")
-    centres = [
-        torch.stack(Activations.from_vectors(model, mean, [heads]).heads)
-        for where in (["last"] if positions == "last" else ["between", "last"])
-        for mean in [label_means(model, table, where) if means is None else means.get(where, {})]
-    ]
+    centres = []
+    for where in ["last"] if positions == "last" else ["between", "last"]:
+        mean = label_means(model, table, where) if means is None else means.get(where, {})
+        by_point = constants(model, mean, list_sites(model, "heads"))
+        centres.append([by_point["a", layer, "z"][0, 0, 0] for layer in range(model.n_layers)])
     found, onto = np.empty((2, len(heads), len(table))), torch.zeros(2, len(heads), len(heads))
     lengths = [len(e.clean) for e in examples]
-    columns = max(1, kernels.RECORDING_BYTES // (16 * len(heads) * model.width))  # of β for every source
-    most_tokens = kernels.pass_tokens(model) if positions == "last" else min(columns, 256)
-    with reading(model), torch.autocast(model.module.device.type, enabled=False):
+    columns = max(1, memory.budget(model) // (16 * len(heads) * model.width))  # of β for every source
+    most_tokens = memory.pass_tokens(model) if positions == "last" else min(columns, 256)
+    with reading(model, examples):
         for rows in progress(list(group(lengths, lengths, most_tokens, min(columns, 32)))):
             batch = Batch([examples[i] for i in rows])
             output, between = _propagate(
@@ -137,6 +141,18 @@ def decompose(
     return Decomposition(directional, magnitude, dict(zip(SCORES, tables, strict=True)))
 
 
+def _refuse_what_has_no_rule(model: Model) -> None:
+    expect_decoder(model)
+    for block in model.blocks():
+        if not block.n_neurons or block.table.norms_across_heads or hasattr(block.q_norm, "norms"):
+            part = "norms of queries and keys" if block.n_neurons else "mixtures of experts"
+            raise InputError(
+                f"Decomposition has no rule for the {part} of {model.config.model_type} models: use attribute."
+            )
+        if any(map(has_users_hooks, (block.mlp, block.out, *block.qkv))):
+            raise InputError("Decomposition has no rule for a hook on an MLP or a projection: remove it.")
+
+
 def _first_tokens(model: Model, example: Example) -> Example:
     words = example.answers + example.distractors
     if len({ids[0] for ids in words}) < len(words):
@@ -149,36 +165,42 @@ def _first_tokens(model: Model, example: Example) -> Example:
 
 
 def _propagate(
-    model: Model, batch: Batch, centres: list[Tensor], choices: streams.Rules
+    model: Model, batch: Batch, centres: list[list[Tensor]], choices: streams.Rules
 ) -> tuple[Tensor, Tensor]:
     """Both scores at the output, [2, sources, rows], and summed over rows at each head, [2, sources, targets]."""
     tokens, n = batch.tokens([e.clean for e in batch.examples]), model.n_heads
     width = 1 if len(centres) == 1 else tokens.width
     shared, step = tokens.width - width, copies_per_pass(model, len(batch.examples), width)
-    whole, frame = Frame(model, tokens[:0], tokens), Frame(model, tokens[:shared], tokens[shared:], step)
-    readout = streams.Labels(model, batch, choices.split_biases)
-    x = embed(model, tokens).float()
-    beta = x.new_zeros(len(x), 0, width, model.width)  # [rows, sources, columns, width]
+    run = record_run(
+        model,
+        tokens,
+        Wanted(width, [("a", i, kind) for i in range(model.n_layers) for kind in ("resid", "z")]),
+    )
+    past = run.keys_values
+    if choices.separate:  # β attends on its own, and is zero before the source
+        past = {block: (torch.zeros_like(k), torch.zeros_like(v)) for block, (k, v) in past.items()}
+    plan, readout = (
+        Plan(Frame.of(model, tokens, shared), past),
+        streams.Labels(model, batch, choices.split_biases),
+    )
+    beta = run.last.new_zeros(len(run.last), 0, width, model.width)  # [rows, sources, columns, width]
     onto = torch.zeros(2, model.n_layers * n, model.n_layers, n)
-    for layer, module in enumerate(model.part("blocks")):
-        block = Block(streams.in_float32(module), layer, model.architecture, model.config)
-        x, beta = x.to(block.device), beta.to(block.device)
-        z, (keys, values) = attend(block, project(block, x), whole, None)
-        past = (keys[:, :shared], values[:, :shared]) if shared else None
-        rules = streams.Layer(Wiring(model, block), x[:, None, shared:], z[:, None, shared:], choices)
+    for layer, block in enumerate(model.blocks()):
+        x, z = run.values["a", layer, "resid"][..., 0, :], run.values["a", layer, "z"]
+        beta, rules = beta.to(block.device), streams.Layer(Wiring(model, block), x, z, choices)
         directions = rules.head_directions(readout.direction)
         results = []
         for start in range(0, beta.shape[1], step):
             part = beta[:, start : start + step]
-            relevant = rules.heads(part, frame, past)
-            last, true = relevant[:, :, -1], z[:, None, -1]
+            relevant = rules.heads(part, plan)
+            last, true = relevant[:, :, -1], z[:, :, -1]
             scores = [(last * directions[:, None]).sum(-1), streams.magnitude(last, true)]
             onto[:, start : start + part.shape[1], layer] = torch.stack(scores).sum(1).cpu()
             results.append(rules.finish(part, relevant))
-        sources = _sources(z[:, shared:], [centre[layer].to(z.device) for centre in centres], frame.tokens)
+        sources = _sources(z[:, 0], [centre[layer].to(z.device) for centre in centres], tokens[shared:])
         results += [rules.finish(x.new_zeros(()), part) for part in sources.split(step, 1)]
-        beta, x = torch.cat(results, 1), torch.add(*feed_forward(block, x, z))
-    return readout.scores(x[:, None, -1], beta[:, :, -1]), onto.flatten(2)
+        beta = torch.cat(results, 1)
+    return readout.scores(run.last[:, :, -1], beta[:, :, -1]), onto.flatten(2)
 
 
 def _sources(z: Tensor, centres: list[Tensor], tokens: Tokens) -> Tensor:

@@ -1,0 +1,78 @@
+"""Plans that keep activations for a backward pass: with plain gradients, or by RelP's rules."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from circutils.engine.forward import Base, Past, Plan, run_blocks
+from circutils.engine.frames import Frame
+from circutils.models.blocks import Block
+from circutils.models.wiring import centred, gain, inverse_scale
+from circutils.sites import Point
+
+
+class Trace(Plan):
+    """After `run`, a gradient can be taken at each of `values`."""
+
+    def __init__(self, frame: Frame, past: Past, base: Base, points: Collection[Point]) -> None:
+        super().__init__(frame, past, base)
+        self.points, self.values = set(points), dict[Point, Tensor]()
+
+    @torch.enable_grad()
+    def run(self, x: Tensor) -> Tensor:
+        return run_blocks(self.frame.model.blocks(), x.detach().requires_grad_(), self)
+
+    def at(self, point: Point, value: Tensor) -> Tensor:
+        self.values[point] = value
+        return value
+
+
+class Detached(Trace):
+    """No gradient passes through attention."""
+
+    def heads(self, block: Block, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            z = super().heads(block, x)
+        return z.requires_grad_()
+
+
+class RelP(Trace):
+    """The same forward pass, with the backward one of relevance patching (arXiv 2508.21258).
+
+    A norm's scale is a constant, an activation's slope is f(x) / x, and each side of gate × up gets half.
+    """
+
+    def norm(self, module: Any, x: Tensor) -> Tensor:
+        if module is None:
+            return x
+        shifted = centred(module, x)
+        with torch.no_grad():
+            value = super().norm(module, x)
+            factor = gain(self.frame.model, module) * inverse_scale(module, shifted)
+        return _Sloped.apply(shifted, value, factor)
+
+    def activated(self, block: Block, module: Any, x: Tensor) -> Tensor:
+        return self.activate(block, self.linear(module, x))
+
+    def activate(self, block: Block, x: Tensor) -> Tensor:
+        value = super().activate(block, x.detach())
+        return _Sloped.apply(x, value, (value / x.detach()).nan_to_num_(0.5))
+
+    def gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        product = gate * up
+        return _Sloped.apply(product, product.detach(), product.new_tensor(0.5))
+
+
+class _Sloped(torch.autograd.Function):
+    """`value`, with the gradient of `slope * x`."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, value: Tensor, slope: Tensor) -> Tensor:
+        context.save_for_backward(slope)
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * context.saved_tensors[0], None, None

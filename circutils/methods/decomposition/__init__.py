@@ -1,0 +1,1 @@
+"""Contextual decomposition: the method, and its rule for each operation."""

@@ -1,0 +1,74 @@
+"""Each source's departure from the absent run, in one buffer, from which destinations take weighted sums.
+
+Autograd cannot follow writes into a shared buffer, and a new concatenation for each layer would be kept for the backward
+pass, at a cost that grows with the square of the depth. So gradients collect in a second buffer, and a token that
+threads through every write and read makes the backward pass visit them in order.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from circutils.models.kernels import contract
+from circutils.models.memory import buffer
+
+
+@dataclass
+class _Store:
+    """Apart from `Deltas`, whose token the graph would otherwise hold in a circle."""
+
+    values: Tensor
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        return buffer(self.values, *self.values.shape).zero_()
+
+
+class Deltas:
+    """Space for `n_sources` rows, each as large as `like`."""
+
+    def __init__(self, like: Tensor, n_sources: int, differentiable: bool) -> None:
+        self.store, self.n_written = _Store(buffer(like, n_sources, like.numel())), 0
+        self.token = like.new_zeros((), requires_grad=True) if differentiable else None
+
+    def append(self, rows: Tensor) -> None:
+        own = slice(self.n_written, self.n_written + len(rows))
+        self.store.values[own] = rows.detach()
+        self.n_written = own.stop
+        if self.token is not None:
+            self.token = _Append.apply(self.token, rows, self.store, own)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        """`weights`, [destinations, sources so far], times the rows."""
+        if self.token is not None:
+            return _Weighted.apply(self.token, weights, self.store)
+        return contract(weights, self.store.values[: self.n_written].T)
+
+
+class _Append(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, token: Tensor, rows: Tensor, store: _Store, own: slice) -> Tensor:
+        context.store, context.own = store, own
+        return token.clone()
+
+    @staticmethod
+    def backward(context: Any, of_token: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        return of_token, context.store.gradient[context.own], None, None
+
+
+class _Weighted(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, token: Tensor, weights: Tensor, store: _Store) -> Tensor:
+        context.store = store
+        context.save_for_backward(weights)
+        return contract(weights.detach(), store.values[: weights.shape[1]].T)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        (weights,), store = context.saved_tensors, context.store
+        n_sources = weights.shape[1]
+        store.gradient[:n_sources].addmm_(weights.T, gradient)
+        return gradient.new_zeros(()), contract(gradient, store.values[:n_sources]), None

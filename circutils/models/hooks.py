@@ -1,0 +1,113 @@
+"""Call a model's own modules in float32, under whatever hooks a user has put on them.
+
+The engine lays tokens out in its own way, so it can follow only a hook that treats all tokens alike.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+from circutils.errors import InputError
+
+_KNOWN = ("circutils.", "transformers.")  # ours treat tokens alike, and those of transformers only read
+
+
+def _hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_hooks,
+        every_module._global_forward_pre_hooks,
+        every_module._global_forward_hooks,
+    )
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether nothing is attached to a module, so that computing it another way changes nothing."""
+    return "forward" not in vars(module) and not _hooks(module)
+
+
+def is_replaced(module: nn.Module) -> bool:
+    """Whether a user has given the module another `forward`. A `device_map` only wraps it."""
+    return "forward" in vars(module) and "_hf_hook" not in vars(module)
+
+
+def has_users_hooks(module: nn.Module) -> bool:
+    """On the module or any of its parts."""
+    return any(
+        is_replaced(part) or any(not _owner(hook).startswith(_KNOWN) for hook in _hooks(part))
+        for part in module.modules()
+    )
+
+
+def _owner(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+
+
+def cannot_replay() -> InputError:
+    return InputError(
+        "This model computes something that circutils cannot replay, most often a hook that edits a whole block, "
+        "an attention module or a fixed position: remove it, or use `intervene` or `steered` in its place."
+    )
+
+
+def call(module: Any, x: Tensor) -> Tensor:
+    """`module(x)`. It gets [rows, tokens, ...], as in the model's own pass, however many copies `x` has."""
+    if not isinstance(module, nn.Module):
+        return module(x)
+    if (
+        not module._modules
+        and is_plain(module)
+        and all(p is None or p.dtype == x.dtype for p in module._parameters.values())
+    ):
+        return module(x)
+    if x.ndim > 3:
+        return _checked(module, x.flatten(1, 2)).unflatten(1, x.shape[1:3])
+    return _checked(module, x)
+
+
+def call_around(module: nn.Module, x: Tensor, forward: Callable[[Tensor], Tensor]) -> Tensor:
+    """`forward(x)` in place of the module's own, with the module's hooks before and after it."""
+    if not _hooks(module):
+        return forward(x)
+    if has_users_hooks(module):
+        with torch.no_grad():
+            call(module, x)  # for its check
+    before = vars(module).get("forward")
+    vars(module)["forward"] = lambda flat: forward(flat.unflatten(1, x.shape[1:3])).flatten(1, 2)
+    try:
+        return module(x.flatten(1, 2)).unflatten(1, (-1, x.shape[2]))
+    finally:
+        del vars(module)["forward"]
+        if before:
+            vars(module)["forward"] = before
+
+
+def _checked(module: nn.Module, x: Tensor) -> Tensor:
+    if not has_users_hooks(module):
+        return _in_float32(module, x)
+    with torch.no_grad():
+        moved = _in_float32(module, x.roll((1, 1), (0, 1))).roll((-1, -1), (0, 1))
+    y = _in_float32(module, x.clone())  # a hook may write into its input
+    if (y - moved).abs().max() > 8 * torch.finfo(y.dtype).eps ** 0.7 * y.abs().max():
+        raise cannot_replay()
+    return y
+
+
+def _in_float32(module: nn.Module, x: Tensor) -> Tensor:
+    if x.dtype != torch.float32:  # token ids, or training in bfloat16
+        return module(x)
+    narrow = {name: p for name, p in module.named_parameters() if p.dtype != torch.float32}
+    if (
+        narrow and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    ):  # training's matmuls stay narrow
+        narrow = {name: p for name, p in narrow.items() if p.ndim == 1}
+    if not narrow:
+        return module(x)
+    if any(getattr(vars(part).get("_hf_hook"), "offload", False) for part in module.modules()):
+        return module(x.to(next(iter(narrow.values())).dtype)).float()  # it loads its own weights
+    return torch.func.functional_call(module, {name: p.detach().float() for name, p in narrow.items()}, x)
