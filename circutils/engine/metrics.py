@@ -120,7 +120,7 @@ def _probability_difference(readout: Readout) -> Tensor:
 def _negative_kl(readout: Readout) -> Tensor:
     """Summed over the prompt's last token and any answer tokens after it."""
     clean, batch = (readout.clean or readout).log_probabilities.detach(), readout.batch
-    divergence = (clean.exp() * (readout.log_probabilities - clean)).sum(-1)
+    divergence = torch.einsum("rkcv,rcv->rkc", readout.log_probabilities - clean, clean[:, 0].exp())
     used = torch.arange(batch.reads) <= (
         batch.sources.flatten(1).amax(1, keepdim=True) if batch.reads > 1 else 0
     )

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from circutils.engine.forward import Base, Past, Plan, run_blocks
+from circutils.engine.forward import Past, Plan, run_blocks
 from circutils.engine.frames import Frame
+from circutils.engine.recording import Recording
+from circutils.models import kernels
 from circutils.models.blocks import Block
 from circutils.models.wiring import centred, gain, inverse_scale
 from circutils.sites import Point
@@ -16,8 +18,8 @@ from circutils.sites import Point
 class Trace(Plan):
     """After `run`, a gradient can be taken at each of `values`."""
 
-    def __init__(self, frame: Frame, past: Past, base: Base, points: Collection[Point]) -> None:
-        super().__init__(frame, past, base)
+    def __init__(self, frame: Frame, past: Past, points: Collection[Point]) -> None:
+        super().__init__(frame, past)
         self.points, self.values = set(points), dict[Point, Tensor]()
 
     @torch.enable_grad()
@@ -27,6 +29,29 @@ class Trace(Plan):
     def at(self, point: Point, value: Tensor) -> Tensor:
         self.values[point] = value
         return value
+
+
+class Between(Trace):
+    """Copies that start these `shares` of the way from one recorded run to another.
+
+    A projection is linear, so the same mixture of its recorded inputs and outputs is a run to measure from. In half
+    precision, only the small departure from that is multiplied.
+    """
+
+    def __init__(
+        self, frame: Frame, ends: tuple[Recording, Recording], shares: Tensor, points: Collection[Point]
+    ) -> None:
+        super().__init__(frame, ends[0].keys_values, points)
+        self.ends, self.shares = ends, shares.view(1, -1, 1, 1)
+
+    def mix(self, start: Tensor, end: Tensor) -> Tensor:
+        return torch.addcmul(start, end - start, self.shares.to(start))
+
+    def linear(self, module: Any, x: Tensor, activation: Any = None) -> Tensor:
+        if module not in self.ends[0].base:
+            return super().linear(module, x, activation)
+        mixed = map(self.mix, *(end.base[module] for end in self.ends), strict=True)
+        return kernels.activate(activation, kernels.linear_from(module, x, *mixed))
 
 
 class Detached(Trace):

@@ -130,9 +130,9 @@ def _traces(
     model, selections = task.model, select(task.model, task.examples, positions)
     for rows in progress(task.groups(batch_size, memory.backward_tokens(model))):
         batch, tokens, corrupt_tokens, width = task.lay_out(rows)
-        corrupt = record_run(model, corrupt_tokens, Wanted(width, points, replayed=True))
+        corrupt = record_run(model, corrupt_tokens, Wanted(width, points))
         frame = Frame.of(model, tokens, tokens.width - width)
-        trace = plan(frame, corrupt.keys_values, corrupt.base, points)
+        trace = plan(frame, corrupt.keys_values, points)
         last = trace.run(embed(model, tokens.ids[:, -width:], frame.positions))
         readout = Readout.of(model, batch, task.table.iloc[rows], last)
         readout.norm = trace.norm

@@ -30,9 +30,14 @@ def to_bridge(model: Model) -> Any:
         )
     module = copy.deepcopy(model.module)
     module.config.architectures = [type(module).__name__]
-    return TransformerBridge.boot_transformers(
-        model.name, hf_model=module, tokenizer=copy.deepcopy(model.tokenizer)
-    )
+    try:
+        return TransformerBridge.boot_transformers(
+            model.name, hf_model=module, tokenizer=copy.deepcopy(model.tokenizer)
+        )
+    except ValueError as error:
+        raise InputError(
+            f"TransformerLens cannot wrap this {model.config.model_type} model: use cu.record."
+        ) from error
 
 
 def from_bridge(bridge: Any, tokenizer: Any) -> tuple[Any, Any]:

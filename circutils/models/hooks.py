@@ -78,7 +78,7 @@ def call_around(module: nn.Module, x: Tensor, forward: Callable[[Tensor], Tensor
         with torch.no_grad():
             call(module, x)  # for its check
     before = vars(module).get("forward")
-    vars(module)["forward"] = lambda flat: forward(flat.unflatten(1, x.shape[1:3])).flatten(1, 2)
+    vars(module)["forward"] = lambda flat: forward(flat.unflatten(1, x.shape[1:3])).flatten(1, 2).clone()
     try:
         return module(x.flatten(1, 2)).unflatten(1, (-1, x.shape[2]))
     finally:

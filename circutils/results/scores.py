@@ -140,10 +140,14 @@ class Scores:
         """Pair by pair where both have the same rows, and otherwise mean by mean, with no interval."""
         if not isinstance(other, Scores):
             return NotImplemented
-        if self.metric != other.metric or set(self) != set(other):
-            raise InputError("These scores differ in their metric or their labels: combine like with like.")
+        if set(self) != set(other):
+            raise InputError("These scores have different labels: combine like with like.")
         labels = self.per_pair.index
-        combined = replace(self, method=f"{self.method} {symbol} {other.method}", baseline=None, sign=1)
+        method, metric = (
+            a if a == b else f"{a} {symbol} {b}"
+            for a, b in ((self.method, other.method), (self.metric, other.metric))
+        )
+        combined = replace(self, method=method, metric=metric, baseline=None, sign=1)
         if (
             self.counts is None
             and other.counts is None

@@ -117,6 +117,7 @@ def test_an_opening_that_all_rows_share_is_computed_once(any_model, monkeypatch)
         for row in tiny.pairs(8, long_answers=True)
     ]
     expected = [slow.logit_difference(any_model, row) for row in rows]
+    cu.measure(any_model, rows[:1])  # which checks the model
     monkeypatch.setattr(
         recording, "embed", lambda model, ids, *rest: seen.append(ids.numel()) or embed(model, ids, *rest)
     )

@@ -29,7 +29,7 @@ def slow_saliency(model, row, detach):
         torch.tensor(clean) == torch.tensor(corrupt),
     )
     for name in heads:
-        g, z = (values[int(name[1])][0, :, slow.site(model, name)[1]].detach() for values in (gradients, zs))
+        g, z = (values[int(name[1])][0, :, slow.site(model, name)[2]].detach() for values in (gradients, zs))
         yield [float((g * (z - other[name]))[same].sum()), float(g[-1] @ z[-1]), float(g[-1].norm())]
 
 
@@ -48,22 +48,23 @@ def test_eap_at_all_positions_is_the_sum_over_a_heads_edges(model):
 
 
 @torch.no_grad()
-def test_direct_logits_push_each_heads_output_through_the_frozen_norm(any_model):
-    found = cu.direct_logits(any_model, ROWS)
-    norm, head = any_model.part("final_norm"), any_model.module.get_output_embeddings()
+def test_direct_logits_push_each_heads_output_through_the_frozen_norm(edge_model):
+    found = cu.direct_logits(edge_model, ROWS)
+    norm, head = edge_model.part("final_norm"), edge_model.module.get_output_embeddings()
 
     def spread(x):
         return (x - x.mean() * isinstance(norm, torch.nn.LayerNorm)).square().mean().sqrt()
 
     for at, row in enumerate(ROWS):
-        run = slow_edges.Run(any_model)
-        run(slow.ids(any_model, row["clean"]))
-        for name in cu.list_components(any_model, "heads"):
+        run = slow_edges.Run(edge_model)
+        run(slow.ids(edge_model, row["clean"]))
+        for name in cu.list_components(edge_model, "heads"):
             out = run.outputs[name][0, -1]
             logits = (
                 (head(norm(out)) - head(norm(0 * out))) * spread(out) / spread(run.inputs["logits"][0, -1])
             )
-            expected = [logits[slow.ids(any_model, row[side])[0]] for side in ("answer", "distractor")] + [
+            logits /= getattr(edge_model.config, "logits_scaling", 1)
+            expected = [logits[slow.ids(edge_model, row[side])[0]] for side in ("answer", "distractor")] + [
                 logits.mean()
             ]
             assert_allclose(

@@ -22,7 +22,7 @@ ROWS = [
         ("3 4", "5 6", "Es", "Er war alt"),
     ]
 ]
-NAMES = ["er0", "er2", "e1.h2", "e0.h1.k", "e1.h0.pattern", "em0", "em1.n3", "dr1", "dr2", "d1.h1", "d1.h1.v"]
+NAMES = ["er0", "er2", "e1.h1", "e0.h1.k", "e1.h0.pattern", "em0", "em1.n3", "dr1", "dr2", "d1.h1", "d1.h1.v"]
 NAMES += ["c0.h1", "c1.h0.q", "c0.h1.v", "c1.h1.pattern", "dm0", "dm1.n3"]
 
 
@@ -99,7 +99,7 @@ def patched(model, row, names):
 
 
 def test_patching_equals_plain_hooks(translator):
-    sets = [[name] for name in NAMES] + [["e1.h2", "c1.h0", "dm0"], ["c0.h1.k", "d1.h0"]]
+    sets = [[name] for name in NAMES] + [["e1.h1", "c1.h0", "dm0"], ["c0.h1.k", "d1.h0"]]
     expected = [[patched(translator, row, names) for row in ROWS] for names in sets]
     assert_allclose(cu.patch(translator, ROWS, sets).per_pair, expected, atol=2e-4)
     assert abs(torch.tensor(expected)).max() > 1e-3

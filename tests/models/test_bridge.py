@@ -25,6 +25,10 @@ def test_a_round_trip_keeps_the_scores_and_spares_the_original(any_model, tmp_pa
         with pytest.raises(cu.InputError, match="needs torchvision"):
             cu.to_bridge(any_model)
         return
+    if any_model.config.model_type == "ministral":
+        with pytest.raises(cu.InputError, match="cannot wrap this ministral"):
+            cu.to_bridge(any_model)
+        return
     if (
         any_model.config.model_type == "gemma3_text"
     ):  # transformers ignores this cap, and TransformerLens does not

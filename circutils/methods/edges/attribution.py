@@ -21,12 +21,11 @@ from torch import Tensor
 
 from circutils.engine.checking import finite, reading
 from circutils.engine.ends import embed
-from circutils.engine.forward import run_blocks
 from circutils.engine.frames import Frame
 from circutils.engine.metrics import MetricLike, Readout
 from circutils.engine.progress import progress
-from circutils.engine.recording import Wanted, record_run
-from circutils.engine.tracing import Trace
+from circutils.engine.recording import Recording, Wanted, record_run
+from circutils.engine.tracing import Between, Trace
 from circutils.errors import InputError, choose, unknown
 from circutils.io.tables import Table
 from circutils.methods.edges.states import State, read_point, state_of
@@ -86,7 +85,7 @@ def attribute_task(task: Task, alphas: list[float], per: str | None, batch_size:
     for rows in progress(task.groups(batch_size, most_tokens)):
         columns = torch.from_numpy(codes[rows])
         together = bool((columns == columns[0]).all())
-        found = _Batch(task, rows).scores(alphas, together, scratch)
+        found = _Batch(task, rows, alphas).scores(together, scratch)
         totals.index_add_(0, columns[:1] if together else columns, finite(model, found))
     counts = pd.Series(np.bincount(codes), labels)
     totals /= torch.tensor(counts.to_numpy())[:, None] * len(alphas)
@@ -162,47 +161,41 @@ type _Gradients = tuple[dict[Stage, _HeadGradients], dict[Stage, Tensor]]  # the
 
 
 class _Batch:
-    """Some pairs, whose corrupt run is recorded and whose others are traced from it."""
+    """Some pairs, with their corrupt run recorded."""
 
-    def __init__(self, task: Task, rows: list[int]) -> None:
-        self.task, self.graph = task, task.graph
+    def __init__(self, task: Task, rows: list[int], alphas: list[float]) -> None:
+        self.task, self.graph, self.alphas = task, task.graph, alphas
         batch, self.tokens, corrupt_tokens, width = task.lay_out(rows)
-        self.run = record_run(task.model, corrupt_tokens, Wanted(width, task.points, replayed=True))
+        self.wanted = Wanted(width, task.points, replayed=alphas != [1.0])
+        self.corrupt_run = record_run(task.model, corrupt_tokens, self.wanted)
+        self.corrupt = task.state(self.corrupt_run)
         self.frame = Frame.of(task.model, self.tokens, self.tokens.width - width)
-        self.corrupt = task.state(self.run)
-        self.embedding = embed(task.model, self.tokens.ids[:, -width:], self.frame.positions)
-        self.readout = Readout.of(task.model, batch, task.table.iloc[rows], self.run.last)
+        self.readout = Readout.of(task.model, batch, task.table.iloc[rows], self.corrupt_run.last)
 
-    def scores(self, alphas: list[float], together: bool, scratch: _Scratch) -> Tensor:
+    def scores(self, together: bool, scratch: _Scratch) -> Tensor:
         """The edges' scores summed over steps, [rows, edges], or if `together` over the rows too."""
-        if alphas == [1.0]:
-            trace, last = self._trace(self.embedding)
-            return self._scores(self._state(trace), self._gradients(trace, last), together, scratch)
-        trace = Trace(self.frame, self.run.keys_values, self.run.base, self.task.points)
-        self.readout.clean = self.readout.with_residual(
-            run_blocks(self.task.model.blocks(), self.embedding, trace)
-        )
-        clean = self._state(trace)
+        model = self.task.model
+        if self.alphas == [1.0]:
+            trace = Trace(self.frame, self.corrupt_run.keys_values, self.task.points)
+            last = trace.run(embed(model, self.tokens.ids[:, -self.frame.width :], self.frame.positions))
+            clean = state_of(self.graph, self.task.wirings, trace.values, {})
+            return self._scores(clean, self._gradients(trace, last), together, scratch)
+        run = record_run(model, self.tokens, self.wanted, like=self.corrupt_run)
+        clean, self.readout.clean = self.task.state(run), self.readout.with_residual(run.last)
         parts = [
-            self._scores(clean, self._along_path(some), together, scratch)
-            for some in batched(alphas, _STEPS_KEPT, strict=False)
+            self._scores(clean, self._along_path(run, clean, some), together, scratch)
+            for some in batched(self.alphas, _STEPS_KEPT, strict=False)
         ]
         return torch.stack(parts).sum(0)
 
-    def _trace(self, x: Tensor) -> tuple[Trace, Tensor]:
-        trace = Trace(self.frame, self.run.keys_values, self.run.base, self.task.points)
-        return trace, trace.run(x)
-
-    def _state(self, trace: Trace) -> State:
-        return state_of(self.graph, self.task.wirings, trace.values, {}, trace.linear)
-
-    def _along_path(self, alphas: tuple[float, ...]) -> _Gradients:
+    def _along_path(self, run: Recording, clean: State, alphas: tuple[float, ...]) -> _Gradients:
         """Summed over these steps, as many at once as a backward pass holds."""
         at_once = max(1, memory.backward_tokens(self.task.model) // self.frame.positions.numel())
         heads, others = dict[Stage, _HeadGradients](), dict[Stage, Tensor]()
         for some in batched(alphas, at_once, strict=False):
-            x = torch.cat([self.corrupt.written[INPUT].lerp(self.embedding, alpha) for alpha in some], 1)
-            more_heads, more_others = self._gradients(*self._trace(x))
+            trace = Between(self.frame, (self.corrupt_run, run), torch.tensor(some), self.task.points)
+            last = trace.run(trace.mix(self.corrupt.written[INPUT], clean.written[INPUT]))
+            more_heads, more_others = self._gradients(trace, last)
             heads = {stage: heads[stage].plus(new) if heads else new for stage, new in more_heads.items()}
             others = {stage: others.get(stage, 0) + new for stage, new in more_others.items()}
         return heads, others
@@ -237,9 +230,10 @@ class _Batch:
 
     def _scores(self, clean: State, gradients: _Gradients, together: bool, scratch: _Scratch) -> Tensor:
         graph, wirings, (heads, others) = self.graph, self.task.wirings, gradients
-        n_rows = 1 if together else len(self.embedding)
-        shape = self.embedding.flatten(0, 2).shape
-        space = scratch.take(self.embedding.device, len(graph.sources) + 1 + graph.head_inputs, *shape)
+        embedding = clean.written[INPUT]
+        n_rows = 1 if together else len(embedding)
+        shape = embedding.flatten(0, 2).shape
+        space = scratch.take(embedding.device, len(graph.sources) + 1 + graph.head_inputs, *shape)
         deltas, into_mlp, into_next = space.split([len(graph.sources), 1, graph.head_inputs])
         for stage, value in clean.written.items():
             delta = value - self.corrupt.written[stage]

@@ -146,7 +146,7 @@ class _Edges:
         usual = call(norm, x).flatten(0, 2).split(self.step // x.shape[-1])
         changes: list[list[Tensor]] = [[], [], []]
         for inputs, normed in zip(self.read(stage, chosen, x), usual, strict=True):
-            differences = (call(norm, inputs) - normed).to(self.dtype).split(list(map(len, heads)))
+            differences = call(norm, inputs).sub_(normed).to(self.dtype).split(list(map(len, heads)))
             for change, difference, matrix in zip(changes, differences, matrices, strict=True):
                 change.append(torch.bmm(difference, matrix))
         edited = []

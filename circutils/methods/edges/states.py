@@ -1,13 +1,12 @@
 """A run stage by stage: what each source wrote, and what each destination read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
 from circutils.engine.forward import Base
-from circutils.models.kernels import linear, matmul
+from circutils.models.kernels import matmul
 from circutils.models.wiring import Wiring
 from circutils.results.graph import INPUT, Graph, Stage
 from circutils.sites import Point
@@ -42,13 +41,7 @@ def points_of(graph: Graph) -> set[Point]:
     }
 
 
-def state_of(
-    graph: Graph,
-    wirings: list[Wiring],
-    values: Mapping[Point, Tensor],
-    base: Base,
-    project: Callable[[Any, Tensor], Tensor] = linear,
-) -> State:
+def state_of(graph: Graph, wirings: list[Wiring], values: Mapping[Point, Tensor], base: Base) -> State:
     """From a run's activations at `points_of`."""
     streams = {
         stage: values[read_point(stage)].detach()[..., 0, :] for stage in (*graph.stages, graph.logits)
@@ -57,7 +50,7 @@ def state_of(
     for layer, wiring in enumerate(wirings):
         q, k, v, z, mlp = (values["a", layer, kind].detach() for kind in ("q", "k", "v", "z", "mlp"))
         state.qkv[Stage(layer, "heads")] = [q, k, v]
-        state.written[Stage(layer, "heads")] = wiring.heads.features(z, project)
+        state.written[Stage(layer, "heads")] = wiring.heads.features(z)
         state.written[Stage(layer, "mlp")] = mlp[..., 0, :]
     return state
 
