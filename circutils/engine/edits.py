@@ -11,7 +11,7 @@ from torch import Tensor
 
 from circutils.engine.changes import Change
 from circutils.errors import InputError, listing
-from circutils.models.components import name_of, shapes, site_sets
+from circutils.models.components import name_of, site_sets
 from circutils.models.model import Model
 from circutils.sites import Point, Site, Start, in_source
 
@@ -73,13 +73,13 @@ class Copies:
 
 def constants(model: Model, vectors: Mapping[str, Any], needed: Iterable[Site] = ()) -> dict[Point, Tensor]:
     """Vectors by name as `Others`, with zeros for a point's other units. The `needed` sites must all have one."""
-    known, found = shapes(model), dict[Point, Tensor]()
+    found = dict[Point, Tensor]()
     named = site_sets(model, {name: name for name in vectors}) if vectors else {}
     if missing := set(needed) - {site for (site,) in named.values()}:
         names = sorted(name_of(model, site) for site in missing)
         raise InputError(f"There is no vector for {listing(names)}: compute one for every component used.")
     for name, (site,) in named.items():
-        n_units, width = known[site.point]
+        n_units, width = model.shapes[site.point]
         if site.kind == "pattern":
             raise no_fixed_pattern()
         vector = torch.atleast_1d(torch.as_tensor(vectors[name]).detach())

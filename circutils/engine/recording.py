@@ -30,6 +30,7 @@ class Wanted:
     points: Collection[Point] = ()
     replayed: bool = False  # also what copies need to join, and to multiply only their differences
     reduce: Callable[[Point, Tensor], Tensor] | None = None  # kept in place of each point's activation
+    layers: int | None = None  # stop the decoder after so many
 
 
 @dataclass
@@ -75,7 +76,8 @@ def record_frame(
         x = run_blocks(model.blocks("e"), embed(model, source.ids, source.positions, "e"), plan)
         run.memory = final_norm(model, x, "e")
     plan = _Record(frame, run, wanted, past, edits)
-    run.last = run_blocks(model.blocks(), embed(model, ids, frame.positions), plan)
+    blocks = [block for block in model.blocks() if wanted.layers is None or block.layer < wanted.layers]
+    run.last = run_blocks(blocks, embed(model, ids, frame.positions), plan)
     return run
 
 

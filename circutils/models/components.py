@@ -7,7 +7,7 @@ import pandas as pd
 
 from circutils.errors import InputError, choose
 from circutils.models.model import Model, expect_model
-from circutils.sites import Point, Site, is_site, parse, standard
+from circutils.sites import Site, is_site, parse, standard
 
 type Components = str | Iterable[str | Iterable[str]] | Mapping[Any, Iterable[str]]
 type Sets = dict[Any, list[Site]]
@@ -25,27 +25,10 @@ GROUPS = {
 }
 
 
-def shapes(model: Model) -> dict[Point, tuple[int, int]]:
-    """The number of units at each of the model's points, and their width. A pattern's is 0: it has no fixed one."""
-    expect_model(model)
-    found: dict[Point, tuple[int, int]] = {}
-    for block in model.every_block():
-        heads, groups = (block.n_heads, block.head_width), (block.n_kv_heads, block.head_width)
-        own = {"q": heads, "k": groups, "v": groups, "pattern": (block.n_heads, 0), "z": heads}
-        if block.n_neurons:
-            own["neuron"] = (block.n_neurons, 1)
-        if block.has_mlp:
-            own["mlp"] = (1, model.width)
-        found |= {(block.stack, block.layer, kind): shape for kind, shape in own.items()}
-    for stack, (n_layers, _) in model.attention.items():
-        if stack != "c":
-            found |= {(stack, layer, "resid"): (1, model.width) for layer in range(n_layers + 1)}
-    return found
-
-
 def list_sites(model: Model, group: str) -> list[Site]:
     choose("kind of component", group, GROUPS)
-    units = {point: n for point, (n, _) in shapes(model).items() if point[2] in GROUPS[group]}
+    expect_model(model)
+    units = {point: n for point, (n, _) in model.shapes.items() if point[2] in GROUPS[group]}
     if not units:
         raise _no_neurons(model)
     by_stack = sorted(units, key=lambda point: "aedc".index(point[0]))
@@ -81,12 +64,12 @@ def describe_components(model: Model) -> pd.DataFrame:
 
 def site_sets(model: Model, components: Components, kinds: Collection[str] | None = None) -> Sets:
     """A `components` argument as labelled sets, each of which is edited together. They must be of these `kinds`."""
+    expect_model(model)
     sets: Sets
     if isinstance(components, str) and not is_site(standard(components)) and components != "input":
         sets = {name_of(model, site): [site] for site in list_sites(model, components)}
     elif isinstance(components, Mapping):
-        known = shapes(model)
-        sets = {label: _sites(model, known, members) for label, members in components.items()}
+        sets = {label: _sites(model, members) for label, members in components.items()}
     else:
         sets = _unlabelled(model, components)
     if not sets:
@@ -107,9 +90,9 @@ def _unlabelled(model: Model, components: Any) -> Sets:
     if isinstance(components, str):
         components = [components]
     items = sorted(components) if isinstance(components, set | frozenset) else list(components)
-    known, sets, typed = shapes(model), dict[str, list[Site]](), set()
+    sets, typed = dict[str, list[Site]](), set()
     for item in items:
-        sites = _sites(model, known, item)
+        sites = _sites(model, item)
         label = "+".join(name_of(model, site) for site in sites)
         sets[label] = sites
         typed.add(item if isinstance(item, str) else label)
@@ -118,14 +101,14 @@ def _unlabelled(model: Model, components: Any) -> Sets:
     return sets
 
 
-def _sites(model: Model, known: dict[Point, tuple[int, int]], members: Any) -> list[Site]:
+def _sites(model: Model, members: Any) -> list[Site]:
     if isinstance(members, str) or not isinstance(members, Iterable):
         members = [members]
     names = sorted(members) if isinstance(members, set | frozenset) else members
-    return list(dict.fromkeys(_site(model, known, standard(name)) for name in names))
+    return list(dict.fromkeys(_site(model, standard(name)) for name in names))
 
 
-def _site(model: Model, known: dict[Point, tuple[int, int]], name: str) -> Site:
+def _site(model: Model, name: str) -> Site:
     site = parse("r0" if name == "input" else name)
     if site.kind in ("k", "v") and ".kv" not in name:  # a head's key is its group's
         site = site._replace(unit=site.unit // (model.n_heads // model.n_kv_heads))
@@ -133,9 +116,9 @@ def _site(model: Model, known: dict[Point, tuple[int, int]], name: str) -> Site:
         examples = ", ".join(f"{stack}0.h0" for stack in model.attention)
         raise InputError(f"{model.name} has no {name}: its heads have names such as {examples}.")
     n_layers, n_heads = model.attention[site.stack]
-    if site.kind == "neuron" and site.layer < n_layers and site.point not in known:
+    if site.kind == "neuron" and site.layer < n_layers and site.point not in model.shapes:
         raise _no_neurons(model)
-    n_units = known.get(site.point, (0, 0))[0]
+    n_units = model.shapes.get(site.point, (0, 0))[0]
     if site.unit >= n_units:
         units = (
             f"neurons 0 to {n_units - 1}"

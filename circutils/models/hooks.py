@@ -16,14 +16,9 @@ _KNOWN = ("circutils.", "transformers.")  # ours treat tokens alike, and those o
 
 
 def _hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    tables = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_hooks,
-        every_module._global_forward_pre_hooks,
-        every_module._global_forward_hooks,
-    )
-    return [hook for table in tables if table for hook in table.values()]
+    own = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
+    tables = (*own, every_module._global_forward_pre_hooks, every_module._global_forward_hooks)
+    return [hook for table in tables for hook in table.values()] if any(tables) else []
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -38,10 +33,9 @@ def is_replaced(module: nn.Module) -> bool:
 
 def has_users_hooks(module: nn.Module) -> bool:
     """On the module or any of its parts."""
-    return any(
-        is_replaced(part) or any(not _owner(hook).startswith(_KNOWN) for hook in _hooks(part))
-        for part in module.modules()
-    )
+    attached = [part for part in module.modules() if not is_plain(part)]
+    owners = [_owner(hook) for part in attached for hook in _hooks(part)]
+    return any(map(is_replaced, attached)) or not all(owner.startswith(_KNOWN) for owner in owners)
 
 
 def _owner(hook: Any) -> str:

@@ -22,9 +22,8 @@ def device_bytes(device: torch.device) -> int:
 def budget(model: Model) -> int:
     """The bytes that one batch may hold: a share of what the weights leave. A laptop has other things to do."""
     device = model.module.device
-    weights = sum(p.nbytes for p in model.module.parameters() if p.device == device)
     share = 20 if device.type == "cpu" else 4
-    return max(1 << 28, (device_bytes(device) - weights) // share)
+    return max(1 << 28, (device_bytes(device) - model.weight_bytes) // share)
 
 
 def stream_bytes(model: Model) -> int:

@@ -9,6 +9,7 @@ import torch
 from circutils.errors import InputError
 from circutils.models.architectures import ARCHITECTURES, architecture_of, find
 from circutils.models.blocks import Block
+from circutils.sites import Point
 
 MAX_TOKENS = 16_384
 
@@ -30,12 +31,14 @@ class Model:
         self.config = self.module.config if self.translates else self.module.config.get_text_config()
         self._refuse_what_cannot_run()
         self.decoder = "d" if self.translates else "a"  # the stack whose stream becomes logits
-        blocks = self.every_block()
+        blocks, device = self.every_block(), self.module.device
         self.attention = {
             block.stack: (block.layer + 1, block.n_heads) for block in blocks
         }  # layers and heads
         self.n_layers, self.n_heads = self.attention[self.decoder]
         self.n_kv_heads, self.head_width = blocks[-1].n_kv_heads, blocks[-1].head_width
+        self.shapes = _shapes(blocks, self.config.hidden_size)
+        self.weight_bytes = sum(p.nbytes for p in self.module.parameters() if p.device == device)
         self.width: int = self.config.hidden_size
         self.max_tokens: int = min(getattr(self.config, "max_position_embeddings", None) or 1024, MAX_TOKENS)
         self.start_id: Any = getattr(self.config, "decoder_start_token_id", None)
@@ -93,6 +96,22 @@ class Model:
         encoder = f"{self.attention['e'][0]} encoder and " if self.translates else ""
         dtype = str(self.dtype).removeprefix("torch.")
         return f"Model({self.name!r}, {encoder}{self.n_layers} layers of {self.n_heads} heads, {dtype})"
+
+
+def _shapes(blocks: list[Block], width: int) -> dict[Point, tuple[int, int]]:
+    """The number of units at each of a model's points, and their width. A pattern's is 0: it has no fixed one."""
+    found: dict[Point, tuple[int, int]] = {}
+    for block in blocks:
+        heads, groups = (block.n_heads, block.head_width), (block.n_kv_heads, block.head_width)
+        own = {"q": heads, "k": groups, "v": groups, "pattern": (block.n_heads, 0), "z": heads}
+        if block.n_neurons:
+            own["neuron"] = (block.n_neurons, 1)
+        if block.has_mlp:
+            own["mlp"] = (1, width)
+        found |= {(block.stack, block.layer, kind): shape for kind, shape in own.items()}
+        if block.stack != "c":  # the streams before and after it
+            found |= {(block.stack, block.layer + step, "resid"): (1, width) for step in (0, 1)}
+    return found
 
 
 def expect_model(model: object) -> None:

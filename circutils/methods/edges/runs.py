@@ -8,18 +8,19 @@ The first form computes only the nodes that a sparse circuit touches. The second
 and corrects the few destinations that lose an edge. The first is differentiable in the mask.
 """
 
-from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from circutils.engine.forward import Plan, run_blocks
 from circutils.methods.edges.deltas import Deltas
 from circutils.methods.edges.tasks import Paired, Task
 from circutils.models.blocks import Block
 from circutils.models.hooks import call
-from circutils.models.memory import cached_tokens
+from circutils.models.memory import backward_tokens, cached_tokens
 from circutils.models.precision import half
 from circutils.models.wiring import like
 from circutils.results.graph import INPUT, Stage
@@ -104,8 +105,10 @@ class _Edges:
         # Δ is a difference, so it can be narrow. From a mean or from zero it is as large as the activation.
         self.dtype = precision.dtype if precision and task.ablation == "corrupt" else torch.float32
         self.weights, self.written = weights.to(x.device, self.dtype), list[int]()
-        self.step = cached_tokens(x, self.graph.head_inputs) * x.shape[-1]
-        chunks = x.flatten().to(self.dtype).split(self.step)
+        self.step = cached_tokens(x, self.graph.head_inputs)
+        chunks = self.chunks(x.to(self.dtype))
+        # A backward pass would keep every input of every head. For a long pair, it computes them again instead.
+        self.recomputes = weights.requires_grad and x[..., 0].numel() > backward_tokens(task.model)
         self.deltas = [Deltas(chunk, int(sources.sum()), weights.requires_grad) for chunk in chunks]
         self.write(INPUT, x)
 
@@ -115,19 +118,21 @@ class _Edges:
     def lead_from(self, stage: Stage) -> bool:
         return bool(self.sources[self.graph.writes(stage)].any())
 
-    def read(self, stage: Stage, chosen: np.ndarray, x: Tensor) -> Iterator[Tensor]:
-        """The inputs of a stage's `chosen` destinations, [chosen, tokens, width], for one run of tokens after another."""
-        weights = self.weights[self.graph.reads(stage).start + chosen][:, self.written]
-        for deltas, stream in zip(self.deltas, x.flatten().split(self.step), strict=True):
-            offsets = deltas.weighted(weights).to(x.device, torch.float32)
-            yield (offsets + stream if offsets.requires_grad else offsets.add_(stream)).unflatten(
-                1, (-1, x.shape[-1])
-            )
+    def chunks(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Runs of tokens that are small enough to stay in a CPU's cache, each [tokens, width]."""
+        return x.flatten(0, 2).split(self.step)
+
+    def weights_into(self, stage: Stage, chosen: np.ndarray) -> Tensor:
+        return self.weights[self.graph.reads(stage).start + chosen][:, self.written]
 
     def read_one(self, stage: Stage, x: Tensor) -> Tensor:
         if not self.lead_into(stage):
             return x
-        return torch.cat(list(self.read(stage, np.arange(1), x)), 1).view_as(x)
+        weights = self.weights_into(stage, np.arange(1))
+        parts = [
+            _read(deltas, weights, stream) for deltas, stream in zip(self.deltas, self.chunks(x), strict=True)
+        ]
+        return torch.cat(parts, 1).view_as(x)
 
     def read_heads(self, stage: Stage, x: Tensor, qkv: list[Tensor]) -> list[Tensor]:
         """The `qkv` of the stream `x`, plus for each chosen input the projection of what its edges change."""
@@ -143,12 +148,15 @@ class _Edges:
             _of_heads(like(matrix, self.weights), own)
             for (matrix, _), own in zip(wiring.reads, heads, strict=True)
         ]
-        usual = call(norm, x).flatten(0, 2).split(self.step // x.shape[-1])
-        changes: list[list[Tensor]] = [[], [], []]
-        for inputs, normed in zip(self.read(stage, chosen, x), usual, strict=True):
-            differences = call(norm, inputs).sub_(normed).to(self.dtype).split(list(map(len, heads)))
-            for change, difference, matrix in zip(changes, differences, matrices, strict=True):
-                change.append(torch.bmm(difference, matrix))
+        usual = self.chunks(call(norm, x))
+        weights = self.weights_into(stage, chosen)
+
+        def projected(deltas: Deltas, stream: Tensor, normed: Tensor) -> list[Tensor]:
+            differences = call(norm, _read(deltas, weights, stream)).sub_(normed).to(self.dtype)
+            return list(map(torch.bmm, differences.split(list(map(len, heads))), matrices, strict=True))
+
+        run = partial(checkpoint, projected, use_reentrant=False) if self.recomputes else projected
+        changes = zip(*map(run, self.deltas, self.chunks(x), usual, strict=True), strict=True)
         edited = []
         for part, own, change in zip(qkv, heads, changes, strict=True):
             by_token = torch.cat(change, 1).transpose(0, 1).unflatten(0, x.shape[:3]).float()
@@ -169,10 +177,18 @@ class _Edges:
         if stage.kind == "heads":
             heads = slice(None) if len(units) == self.graph.n_heads else torch.from_numpy(units)
             delta = self.task.wirings[stage.layer].heads.outputs(delta, heads)
-        chunks = delta.reshape(len(units), -1).to(self.weights.device).split(self.step, 1)
+        chunks = (
+            delta.reshape(len(units), -1, self.task.model.width).to(self.weights.device).split(self.step, 1)
+        )
         for deltas, chunk in zip(self.deltas, chunks, strict=True):
-            deltas.append(chunk)
+            deltas.append(chunk.flatten(1))
         self.written += (self.graph.writes(stage).start + units).tolist()
+
+
+def _read(deltas: Deltas, weights: Tensor, stream: Tensor) -> Tensor:
+    """The inputs of some destinations, [destinations, tokens, width]."""
+    offsets = deltas.weighted(weights).to(stream.device, torch.float32).unflatten(1, stream.shape)
+    return offsets + stream if offsets.requires_grad else offsets.add_(stream)
 
 
 def _of_heads(matrices: Tensor, heads: np.ndarray) -> Tensor:

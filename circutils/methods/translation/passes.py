@@ -4,9 +4,10 @@ A source is encoded once, and its candidates form a tree, so what they have in c
 only the columns that can see an edited query, which differ from row to row.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 import torch
@@ -22,7 +23,7 @@ from circutils.engine.sweeps import constant_keys
 from circutils.engine.tokens import Example
 from circutils.methods.translation.trees import NO_TARGET, Trees
 from circutils.models.model import Model
-from circutils.sites import Point, Start
+from circutils.sites import Start
 
 _MOST_LOGITS = 7_500_000  # at once: more would be mapped afresh from the system for every matmul
 
@@ -32,14 +33,9 @@ class Pass:
         self.model, self.trees = model, trees
         self.frame = Frame(model, "d", trees.positions, trees.positions, trees.sees, trees.source)
 
-    def record(
-        self,
-        points: Collection[Point] = (),
-        *,
-        replayed: bool = False,
-        reduce: Callable[[Point, Tensor], Tensor] | None = None,
-    ) -> Recording:
-        return record_frame(self.frame, self.trees.ids, Wanted(self.frame.width, points, replayed, reduce))
+    def record(self, **wanted: Any) -> Recording:
+        """Every column, with the options of `Wanted`."""
+        return record_frame(self.frame, self.trees.ids, Wanted(self.frame.width, **wanted))
 
     def reached(self, queries: Tensor, start: Start) -> Tensor:
         """The target columns that can change when these `queries` are edited from `start` on."""

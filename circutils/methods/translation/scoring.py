@@ -99,7 +99,7 @@ def weights(
 
     with translating(model, items):
         for rows, batch, masks in passes(model, items, relations, batch_size, reference_only=True):
-            finite(model, batch.record(points, reduce=partial(note, rows, masks)).last)
+            finite(model, batch.record(points=points, reduce=partial(note, rows, masks)).last)
     return found
 
 

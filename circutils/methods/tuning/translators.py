@@ -110,9 +110,10 @@ def _rows(
     found: dict[str, dict[int, _Rows]] = {head: {} for head in relations}
     blocks = {(block.stack, block.layer): block for block in model.every_block()}
     points = [(*_place(head), kind) for head in relations for kind in ("resid", "scores")]
+    layers = max(0 if stack == "e" else layer + 1 for stack, layer, _ in points)
     with translating(model, items):
         for rows, batch, masks in passes(model, items, list(relations.values()), None, reference_only=True):
-            run = batch.record(points)
+            run = batch.record(points=points, layers=layers)
             for head, (queries, keys) in zip(relations, masks, strict=True):
                 block, at = blocks[_place(head)], parse(head).unit
                 x, scores = (run.values[*_place(head), kind][:, 0] for kind in ("resid", "scores"))
