@@ -45,7 +45,7 @@ def _numbers(value: Any) -> np.ndarray:
         parts = [_numbers(item) for item in value]
         if len({part.shape for part in parts}) > 1:
             raise WrongAnswer(f"The parts of your result differ in shape: {[p.shape for p in parts]}.")
-        return np.array(parts)
+        return np.array(parts).squeeze()
     return np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value, dtype=float).squeeze()
 
 

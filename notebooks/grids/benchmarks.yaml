@@ -1,7 +1,10 @@
 # Speed beside other tools, and the quality of learned circuits. Run it on an otherwise idle machine.
 runs:
   - notebook: patching
+  - notebook: sites
   - notebook: edges
+  - notebook: precision
+  - notebook: memory
   - notebook: similarity_speed
   - notebook: attention_speed
   - notebook: survey

@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 from numpy.testing import assert_allclose
+from peers import patch_with_bridge
 
 import circutils as cu
 
@@ -76,3 +77,11 @@ def test_head_patching_equals_transformer_lens_on_gpt2(gpt2):
     assert_allclose(
         cu.measure(cu.load_model(bridge), IOI), cu.measure(gpt2, IOI), atol=1e-4
     )  # no BOS crept in
+
+
+def test_every_kind_of_site_equals_transformer_lens_on_gpt2(gpt2):
+    bridge, pairs = cu.to_bridge(gpt2), cu.read_pairs(IOI)
+    pairs[["answer", "distractor"]] = " " + pairs[["answer", "distractor"]]
+    names = ["r0", "r5", "r12", "m0", "m0.n120", "a9.h9", "a9.h9.q", "a8.h6.v", "a5.h5.k", "a9.h9.pattern"]
+    theirs = patch_with_bridge(bridge, gpt2, pairs, [(name, slice(None)) for name in names])
+    assert_allclose(cu.patch(gpt2, pairs, names).to_series(), theirs, atol=1e-4)

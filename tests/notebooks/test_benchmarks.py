@@ -2,8 +2,10 @@
 
 import pandas as pd
 import pytest
+import simulation
 import tiny
 import tiny_translators
+import torch
 from executed import assert_complete, run_grid
 
 
@@ -75,3 +77,42 @@ def test_the_translation_survey_agrees_with_its_plain_scripts(tmp_path):
     )
     assert assert_complete(run).iloc[-1] == "supported"
     assert pd.read_csv(run / "speed.csv").dropna().job.nunique() == 4
+
+
+def test_the_benchmarks_of_sites_and_precision_agree_with_transformer_lens(tokenizer, tmp_path):
+    tiny.module("gpt2", len(tokenizer)).save_pretrained(tmp_path / "gpt2")
+    tokenizer.save_pretrained(tmp_path / "gpt2")
+    pd.DataFrame(tiny.pairs(40)).to_csv(tmp_path / "pairs.csv")
+    given = {
+        "model": str(tmp_path / "gpt2"),
+        "pairs": str(tmp_path / "pairs.csv"),
+        "n_pairs": 4,
+        "repeats": 1,
+    }
+    figures = run_grid(
+        tmp_path,
+        {"notebook": "sites", "parameters": given},
+        {"notebook": "precision", "parameters": given | {"more_models": [], "task": "ioi"}},
+    )
+    (sites,), (precision,) = figures.glob("sites/*"), figures.glob("precision/*")
+    assert_complete(sites)
+    assert_complete(precision)
+    assert pd.read_csv(sites / "speed.csv").error.count() == 3
+    assert pd.read_csv(precision / "errors.csv").query("tool == 'circutils'")["head error"].max() < 0.03
+
+
+def test_the_memory_benchmark_counts_what_is_alive(checkpoint, tmp_path):
+    with simulation.on_a_card_of(1) as meter:
+        for _ in range(3):
+            torch.empty(1000, device="meta").view(10, 100) + 1
+    assert (meter.peak, meter.held) == (8000, 0)
+    given = {
+        "model": str(checkpoint),
+        "layers": 2,
+        "width": 2048,
+        "tokens": [8, 8],
+        "cards": [40, 1],
+        "batch_tokens": 16,
+    }
+    (run,) = run_grid(tmp_path, {"notebook": "memory", "parameters": given}).glob("memory/*")
+    assert list(assert_complete(run)) == ["supported", "not supported"]
