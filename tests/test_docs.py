@@ -1,7 +1,9 @@
 """The manual's examples run, on a tiny model in place of the one they name, and its links lead somewhere."""
 
+import os
 import re
-import runpy
+import subprocess
+import sys
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -35,7 +37,8 @@ def test_examples_run(page, tokenizer, tmp_path, monkeypatch):
     for word, stand_in in {"France": "cat", "Italy": "dog", "Spain": "red", "Japan": "blue"}.items():
         code = code.replace(word, stand_in)
     (tmp_path / "example.py").write_text(code, encoding="utf-8")
-    assert "model" in (names := runpy.run_path("example.py")) or "pairs" in names
+    exec(compile(code, "example.py", "exec"), names := {})
+    assert "model" in names or "pairs" in names
     plt.close("all")
 
 
@@ -43,3 +46,12 @@ def test_examples_run(page, tokenizer, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readmes_first_example_runs_as_pasted(gpt2, tmp_path):
+    code = re.search(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)[1]
+    command = [sys.executable, "-c", code]
+    result = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"MPLBACKEND": "Agg"}
+    )
+    assert result.stdout.startswith("Faithfulness(value=0."), result.stderr

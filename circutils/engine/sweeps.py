@@ -22,6 +22,7 @@ from circutils.engine.replay import replay
 from circutils.engine.tokens import Example, Ids, shared_length
 from circutils.models import memory
 from circutils.models.model import Model
+from circutils.models.precision import half
 from circutils.sites import Point, in_source
 
 _MOST_COLUMNS = 192  # of copies side by side: attention is computed across them, then masked
@@ -135,7 +136,8 @@ def constant_keys(keys: Tensor) -> Others:
 
 
 def copies_per_pass(model: Model, rows: int, width: int) -> int:
-    return max(1, min(memory.pass_tokens(model) // (rows * width), _MOST_COLUMNS // width))
+    tokens = memory.pass_tokens(model) // (2 if half() else 1)  # differences take twice the temporary tensors
+    return max(1, min(tokens // (rows * width), _MOST_COLUMNS // width))
 
 
 def _edits_source(edit: Edit) -> bool:

@@ -4,6 +4,7 @@ The engine lays tokens out in its own way, so it can follow only a hook that tre
 """
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import torch
@@ -103,5 +104,20 @@ def _in_float32(module: nn.Module, x: Tensor) -> Tensor:
     if not narrow:
         return module(x)
     if any(getattr(vars(part).get("_hf_hook"), "offload", False) for part in module.modules()):
-        return module(x.to(next(iter(narrow.values())).dtype)).float()  # it loads its own weights
+        return _loaded(module, x.device)(x)
     return torch.func.functional_call(module, {name: p.detach().float() for name, p in narrow.items()}, x)
+
+
+def _loaded(module: Any, device: torch.device) -> Any:
+    """A twin of an offloaded module, with its weights in float32. The module itself would load them as they are stored."""
+    twin, stored = copy(module), getattr(vars(module).get("_hf_hook"), "weights_map", None)
+    if "_hf_hook" in vars(twin):
+        del twin.forward
+    twin._modules = {name: _loaded(part, device) for name, part in module._modules.items()}
+    twin._parameters = {
+        name: None
+        if p is None
+        else (stored[name] if stored is not None and p.is_meta else p).to(device, torch.float32)
+        for name, p in module._parameters.items()
+    }
+    return twin

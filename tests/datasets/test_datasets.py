@@ -50,3 +50,13 @@ def test_a_download_is_checked(tmp_path, monkeypatch):
         with pytest.raises(cu.InputError, match="could not be downloaded whole"):
             sources.public("a/bad")
         server.shutdown()
+
+
+def test_a_read_only_cache_is_named(monkeypatch):
+    def refuse(*_):
+        raise PermissionError("[Errno 13] Permission denied | Pooch could not create data cache folder")
+
+    monkeypatch.delenv("CIRCUTILS_DATA", raising=False)
+    monkeypatch.setattr(sources.pooch, "retrieve", refuse)
+    with pytest.raises(cu.InputError, match="cannot be saved in the cache"):
+        sources.public("ioi/gpt2.csv")

@@ -66,3 +66,9 @@ def test_the_learners_batch_is_the_same_however_little_fits_in_memory(model, mon
     whole = learned()
     monkeypatch.setattr("circutils.models.memory.budget", lambda model: 1)
     assert error(learned()[whole.index], whole) < 0.01
+
+
+def test_a_long_pair_is_recomputed_in_the_backward_pass_to_the_same_gradient(model, monkeypatch):
+    expected = cu.learn_edges(model, ROWS, (5, 30), steps=4).to_series()
+    monkeypatch.setattr("circutils.methods.edges.runs.backward_tokens", lambda model: 1)
+    assert cu.learn_edges(model, ROWS, (5, 30), steps=4).to_series().equals(expected)

@@ -30,12 +30,14 @@ def test_a_saved_checkpoint_loads_and_saves_again(any_model, tmp_path):
     assert cu.load_model(folder, tokenizer=any_model.tokenizer, dtype="bfloat16").dtype == torch.bfloat16
 
 
-def test_offloaded_layers_give_the_same_scores(checkpoint):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_offloaded_layers_give_the_same_scores(checkpoint, dtype, monkeypatch):
+    monkeypatch.setattr("circutils.models.precision._has_bfloat16", lambda model: False)
     placed = dict.fromkeys(
         ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.2"], "cpu"
     )
     placed |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "disk")
-    offloaded, whole = cu.load_model(checkpoint, device_map=placed), cu.load_model(checkpoint, device="cpu")
+    offloaded, whole = (cu.load_model(checkpoint, device_map=where, dtype=dtype) for where in (placed, "cpu"))
     assert offloaded.module.lm_head.weight.is_meta
     assert_allclose(
         cu.patch(offloaded, ROWS, "all").per_pair, cu.patch(whole, ROWS, "all").per_pair, atol=1e-4

@@ -88,3 +88,18 @@ def test_the_audit_can_say_yes_and_no(copier, checkpoint, tmp_path, case):
     assert (answers[0] == "yes") == (case in ("real", "random circuit"))
     if case == "real":
         assert verdicts.iloc[-1] == "supported" and pd.read_csv(run / "losses.csv").lost.sum() == 1
+
+
+def test_a_claimed_circuit_may_be_a_workbook(checkpoint, tmp_path):
+    pd.DataFrame(tiny.pairs(20)).to_csv(tmp_path / "pairs.csv")
+    pd.DataFrame({"head": ["a0.h1", "a2.h3"]}).to_excel(tmp_path / "heads.xlsx", index=False)
+    files = {"model": checkpoint, "pairs": tmp_path / "pairs.csv", "circuit": tmp_path / "heads.xlsx"}
+    given = {name: str(path) for name, path in files.items()} | {
+        "n_exact": 2,
+        "n_controls": 2,
+        "budgets": [20],
+        "size": 20,
+    }
+    (run,) = run_grid(tmp_path, {"notebook": "audit", "parameters": given}).glob("audit/*")
+    nodes = cu.read_circuit(cu.load_model(checkpoint), run / "circuit.json").nodes
+    assert [name for name in nodes if name[0] == "a"] == ["a0.h1", "a2.h3"]
