@@ -15,6 +15,15 @@ import circutils as cu
 from circutils.io.files import BUNDLED
 
 PAGES = [BUNDLED / "README.md", *sorted(BUNDLED.glob("docs/*.md")), *BUNDLED.glob("[df]*/README.md")]
+# The tiny tokenizer spells most words out, so the examples get words of one token each.
+STAND_INS = {
+    "France": "cat",
+    "Italy": "dog",
+    "Spain": "red",
+    "Japan": "blue",
+    "Madrid": "big",
+    "Tokyo": "small",
+}
 
 
 @pytest.mark.parametrize(
@@ -33,8 +42,7 @@ def test_examples_run(page, tokenizer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pd.DataFrame(tiny.pairs(8)).to_csv("pairs.csv")
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
-    # This tokenizer spells most words out, so swap in words of one token each.
-    for word, stand_in in {"France": "cat", "Italy": "dog", "Spain": "red", "Japan": "blue"}.items():
+    for word, stand_in in STAND_INS.items():
         code = code.replace(word, stand_in)
     (tmp_path / "example.py").write_text(code, encoding="utf-8")
     exec(compile(code, "example.py", "exec"), names := {})
