@@ -68,8 +68,14 @@ def linear_from(module: Any, x: Tensor, recorded_x: Tensor, recorded_y: Tensor) 
     """`module(x)` as its recorded output plus a half-precision matmul of the difference. The module must be plain."""
     precision, parameters = half(), weights(module)
     assert precision and parameters
-    difference, weight = (x - recorded_x).to(precision.dtype), precision.weight(parameters[0])
-    change = _Matmul.apply(difference, weight, None) if x.requires_grad else F.linear(difference, weight)
+    difference, weight = (x - recorded_x).to(precision.dtype), parameters[0]
+    if x.requires_grad:
+        change = _Matmul.apply(difference, precision.weight(weight), None)
+    elif precision.packs and _uses_onednn(x):
+        packed = precision.weight(weight, packed=True)
+        change = torch.ops.mkldnn._linear_pointwise(difference, packed, None, "none", [], "")
+    else:
+        change = F.linear(difference, precision.weight(weight))
     return change.float().add_(recorded_y)
 
 
