@@ -140,7 +140,9 @@ class _Recordings:
             {INPUT: paired.clean.written[INPUT]}, {}
         )  # all that a run from the absent one reads
         full = evaluate(self.task.metric, paired.readout)
-        if (size := _size(paired)) < self.room:
+        # A pair that is longer than a backward pass should be needs the room itself.
+        is_short = paired.frame.positions.numel() <= memory.backward_tokens(self.task.model)
+        if is_short and (size := _size(paired)) < self.room:
             self.kept[rows], self.room = (paired, torch.from_numpy(full)), self.room - size
         return paired, torch.from_numpy(full)
 
@@ -148,17 +150,20 @@ class _Recordings:
 def _gradient(
     task: Task, recordings: _Recordings, parts: list[tuple[int, ...]], mask: Tensor, gap: float
 ) -> Tensor:
-    """Of one batch's loss with respect to the mask, accumulated over its parts."""
-    total, exists = torch.zeros(mask.shape), torch.from_numpy(task.graph.edges)
+    """Of one batch's loss with respect to the mask. Each part is freed before the next is recorded."""
+    total = torch.zeros(mask.shape)
     for rows in parts:
-        paired, full = recordings.get(rows)
-        with torch.enable_grad():
-            soft = mask.float().requires_grad_()
-            last = run_circuit(task, paired, mask.numpy(), soft * exists)
-            value = task.metric.compute(paired.readout.with_residual(last))
-            loss = F.huber_loss(value / gap, full.to(value) / gap, delta=_HUBER, reduction="sum")
-            total += task.gradient_of(loss, [soft])[0]
+        total += _gradient_of_part(task, *recordings.get(rows), mask, gap)
     return total / sum(map(len, parts))
+
+
+@torch.enable_grad()
+def _gradient_of_part(task: Task, paired: Paired, full: Tensor, mask: Tensor, gap: float) -> Tensor:
+    soft = mask.float().requires_grad_()
+    last = run_circuit(task, paired, mask.numpy(), soft * torch.from_numpy(task.graph.edges))
+    value = task.metric.compute(paired.readout.with_residual(last))
+    loss = F.huber_loss(value / gap, full.to(value) / gap, delta=_HUBER, reduction="sum")
+    return task.gradient_of(loss, [soft])[0]
 
 
 def _size(paired: Paired) -> int:
