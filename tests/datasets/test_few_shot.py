@@ -112,8 +112,6 @@ def test_kl_covers_the_answers_positions_whether_digits_split_or_merge(request, 
 
 def test_the_few_shot_prefix_is_computed_once_not_at_each_step(model):
     pairs, seen = datasets.few_shot_pairs(model, datasets.addition(1, 1), 1, shots=20), []
-    with model.blocks()[1].attention_norm.register_forward_hook(
-        lambda _, args, out: seen.append(out[..., 0].numel())
-    ):
+    with model.blocks()[1].up.register_forward_hook(lambda _, args, out: seen.append(out[..., 0].numel())):
         cu.attribute_edges(model, pairs, steps=5, metric="answer_kl")
-    assert sum(seen) < 1.5 * len(slow.ids(model, pairs.clean[0]))
+    assert 1 <= sum(seen) / len(slow.ids(model, pairs.clean[0])) < 1.5
