@@ -6,6 +6,7 @@ import torch
 
 import circutils as cu
 from circutils import datasets
+from circutils.engine.forward import Plan
 from circutils.engine.tokens import tokenize
 
 
@@ -110,8 +111,16 @@ def test_kl_covers_the_answers_positions_whether_digits_split_or_merge(request, 
     assert cu.measure(lm, rows, "answer_kl", side="corrupt")[0] == pytest.approx(-expected, abs=1e-3)
 
 
-def test_the_few_shot_prefix_is_computed_once_not_at_each_step(model):
+def test_the_few_shot_prefix_is_computed_once_not_at_each_step(model, monkeypatch):
     pairs, seen = datasets.few_shot_pairs(model, datasets.addition(1, 1), 1, shots=20), []
-    with model.blocks()[1].up.register_forward_hook(lambda _, args, out: seen.append(out[..., 0].numel())):
-        cu.attribute_edges(model, pairs, steps=5, metric="answer_kl")
+    cu.measure(model, pairs, "answer_kl")  # a first use also runs the model to check it
+    mlp = Plan.mlp
+
+    def counting(plan, block, x):
+        if block.layer == 1:
+            seen.append(x[..., 0].numel())
+        return mlp(plan, block, x)
+
+    monkeypatch.setattr(Plan, "mlp", counting)
+    cu.attribute_edges(model, pairs, steps=5, metric="answer_kl")
     assert 1 <= sum(seen) / len(slow.ids(model, pairs.clean[0])) < 1.5
