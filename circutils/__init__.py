@@ -7,23 +7,20 @@ lazy from circutils.engine.positions import Span
 lazy from circutils.engine.tokens import preflight, token_ids
 lazy from circutils.errors import InputError
 lazy from circutils.io.files import short_name
-lazy from circutils.io.pairs import read_pairs, split_pairs
+lazy from circutils.io.pairs import read_pairs
+lazy from circutils.io.splits import split_pairs
 lazy from circutils.io.tables import read_table
 lazy from circutils.methods.ablation import ablate, scale
 lazy from circutils.methods.activations import mean_activations, measure, measure_all, record
 lazy from circutils.methods.attention.methods import disable_heads, read_attention, set_attention
 lazy from circutils.methods.attention.relations import RELATIONS, Relation
 lazy from circutils.methods.attribution import attribute, head_saliency
+lazy from circutils.methods.audit.audit import Audit, carry_over
+lazy from circutils.methods.circuits.curves import curve_areas, faithfulness_curve, mib_areas, mib_circuits
+lazy from circutils.methods.circuits.evaluation import evaluate_circuits, faithfulness, knockout
 lazy from circutils.methods.decomposition.relevance import decompose, label_means
 lazy from circutils.methods.edges.attribution import attribute_edges, node_scores
 lazy from circutils.methods.edges.controls import control_circuits
-lazy from circutils.methods.edges.evaluation import (
-    curve_areas,
-    evaluate_circuits,
-    faithfulness,
-    faithfulness_curve,
-    knockout,
-)
 lazy from circutils.methods.edges.learning import learn_circuit, learn_edges
 lazy from circutils.methods.edges.patching import patch_edges, patch_paths
 lazy from circutils.methods.edges.selection import select_circuit
@@ -46,29 +43,35 @@ lazy from circutils.models.loading import load_model
 lazy from circutils.models.model import Model
 lazy from circutils.models.precision import mixed_precision
 lazy from circutils.results.circuit_files import read_circuit
-lazy from circutils.results.circuits import Circuit
+lazy from circutils.results.circuits import Circuit, Neurons
 lazy from circutils.results.claims import Claims
+lazy from circutils.results.mib import read_mib_scores, save_mib
 lazy from circutils.results.scores import Scores, load_scores
+lazy from circutils.results.verdicts import Verdict
 lazy from circutils.running.reports import Report, read_runs
 
 __version__ = "0.1.0"
 __all__ = [
     "RELATIONS",
+    "Audit",
     "Circuit",
     "Claims",
     "Classifier",
     "InputError",
     "Model",
+    "Neurons",
     "Relation",
     "Report",
     "Scores",
     "Span",
     "Update",
+    "Verdict",
     "ablate",
     "align",
     "attribute",
     "attribute_edges",
     "bleu",
+    "carry_over",
     "contrast",
     "control_circuits",
     "curve_areas",
@@ -97,6 +100,8 @@ __all__ = [
     "mean_activations",
     "measure",
     "measure_all",
+    "mib_areas",
+    "mib_circuits",
     "mixed_precision",
     "node_scores",
     "patch",
@@ -109,10 +114,12 @@ __all__ = [
     "read_circuit",
     "read_contrastive",
     "read_labelled",
+    "read_mib_scores",
     "read_pairs",
     "read_runs",
     "read_table",
     "record",
+    "save_mib",
     "scale",
     "select_circuit",
     "set_attention",

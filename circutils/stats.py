@@ -179,20 +179,26 @@ def random_controls(
     n: int,
     *,
     match_kinds: bool = True,
+    strata: Iterable[Any] | None = None,
     disjoint: bool = False,
     seed: int = 0,
 ) -> list[list[str]]:
     """Up to `n` different random sets of the circuit's size, with as many of each kind as it has.
 
+    `strata` gives each of the population another label to match on, such as its layer.
+
     No set is drawn twice and none is the circuit, so a circuit of one MLP in 30 gets 29 controls:
     repeats would make its p-value look smaller than the evidence allows. Sets may overlap the circuit,
     which keeps `empirical_p` exact. `disjoint` avoids the circuit wherever enough components remain.
     """
-    members, everything = set(circuit), list(dict.fromkeys(population))
+    members, listed = set(circuit), list(population)
+    everything = list(dict.fromkeys(listed))
     if not members or not members <= set(everything):
         stray = listing(sorted(members - set(everything)))
         raise InputError(f"The circuit must be a non-empty part of the population, which lacks: {stray}.")
-    kinds = {name: parse(name).kind if match_kinds else "any" for name in everything}
+    if strata is None:
+        strata = (parse(name).kind if match_kinds else "any" for name in listed)
+    kinds = dict(zip(listed, strata, strict=True))
     draws = []
     for kind, count in sorted(Counter(kinds[name] for name in members).items()):
         pool = [name for name in everything if kinds[name] == kind]

@@ -3,7 +3,7 @@
 from circutils.datasets.code import humaneval, xlcost
 from circutils.datasets.facts import paraconflict, read_facts, single_token_conflicts
 from circutils.datasets.fewshot import few_shot_pairs
-from circutils.datasets.ioi import ioi
+from circutils.datasets.ioi import ioi, mib_ioi
 from circutils.datasets.labelled import emot, indonesian_wikipedia, nusax, sib200, xnli
 from circutils.datasets.pronouns import PRONOUNS, contracat, contrapro, lcpt, ntrex, pronoun_templates
 from circutils.datasets.reasoning import addition, boolean, sports
@@ -23,6 +23,7 @@ __all__ = [
     "indonesian_wikipedia",
     "ioi",
     "lcpt",
+    "mib_ioi",
     "ntrex",
     "nusax",
     "paraconflict",

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array, csgraph
 
 from circutils.errors import InputError
 from circutils.io.tables import MissingColumn, Table, read_table
@@ -133,27 +132,3 @@ def _answer(cell: Any) -> str | tuple[str, ...] | None:
         if pd.api.types.is_scalar(cell) and texts == [as_text(cell)]
         else tuple(sorted(set(texts))) or None
     )
-
-
-def split_pairs(
-    pairs: Table, *, fraction: float = 0.5, by_group: bool = False, seed: int = 0
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """A random split into pairs to select on (`fraction` of them) and pairs to report on.
-
-    Copies of a pair, and a pair and its mirror image, stay on one side. With `by_group`, so does each group.
-    """
-    table = read_pairs(pairs)
-    units, distinct = pd.factorize(pd.Series(map(frozenset, zip(table.clean, table.corrupt, strict=True))))
-    if by_group:
-        if "group" not in table or table.group.isna().any():
-            raise InputError("Splitting by group needs a `group` in every row: add one.")
-        groups = pd.factorize(table.group)[0] + len(distinct)
-        links = coo_array((np.ones(len(table)), (units, groups)), shape=(groups.max() + 1,) * 2)
-        units, distinct = pd.factorize(csgraph.connected_components(links, directed=False)[1][units])
-    count = min(max(round(fraction * len(distinct)), 1), len(distinct) - 1)
-    if not (count and 0 < fraction < 1):
-        raise InputError(
-            f"A {fraction:.0%} split of {len(distinct)} distinct pairs or groups leaves a side empty."
-        )
-    first = np.random.default_rng(seed).permutation(len(distinct))[units] < count
-    return table[first], table[~first]

@@ -38,6 +38,7 @@ class Model:
         self.n_layers, self.n_heads = self.attention[self.decoder]
         self.n_kv_heads, self.head_width = blocks[-1].n_kv_heads, blocks[-1].head_width
         self.shapes = _shapes(blocks, self.config.hidden_size)
+        self.mlp_widths = tuple(block.n_neurons for block in self.blocks())
         self.weight_bytes = sum(p.nbytes for p in self.module.parameters() if p.device == device)
         self.width: int = self.config.hidden_size
         self.max_tokens: int = min(getattr(self.config, "max_position_embeddings", None) or 1024, MAX_TOKENS)

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from circutils.errors import InputError
+from circutils.errors import InputError, listing
 from circutils.io.formats import check_format
 from circutils.io.text import MAX_BYTES, decode, opening
 from circutils.io.workbooks import read_sheets
 from circutils.models.components import site_sets
 from circutils.models.model import Model
-from circutils.results.circuits import FORMAT, Circuit
+from circutils.results.circuits import FORMAT, Circuit, Neurons, expect_shape
 from circutils.results.graph import Graph
+from circutils.results.mib import circuit_of_mib
 from circutils.results.scores import Scores
 from circutils.sites import standard
 
@@ -27,7 +28,7 @@ _LIKE_A_NAME = re.compile(r"->|\d\.\w|\dh\d|^m\d", re.IGNORECASE)
 _LIKE_A_PLACE = re.compile(
     r"(?=.*\d)(?:layer|head|block|attn|mlp|[lham\W_]|(?<!\d)\d{1,3}(?!\d))+", re.IGNORECASE
 )
-_OF_NAMES = re.compile(r"(edge|head|mlp|component|node|name)s?", re.IGNORECASE)
+_OF_NAMES = re.compile(r"(edge|head|mlp|neuron|component|node|name)s?", re.IGNORECASE)
 _OF_FLAGS = re.compile(r"in.?(graph|circuit)|included?|keep|kept|selected|mask", re.IGNORECASE)
 _FLAGS = {
     "true": True,
@@ -41,32 +42,44 @@ _FLAGS = {
 }
 
 
-def read_circuit(model: Model, source: Any) -> Circuit:
-    """A circuit of this model from a `Circuit`, edge scores, a list of names, or a file.
+def read_circuit(model: Model, source: Any) -> Circuit | Neurons:
+    """A circuit of this model from a circuit, scores, a list of names, or a file.
 
-    The names are edges, or else heads and MLPs. Nodes stand for every edge among them, `input` and
-    `logits`; if no MLP is named, all are included. A file is one from `Circuit.save`, a graph of EAP-IG or MIB,
+    The names are edges, or neurons, or else heads and MLPs. Those stand for every edge among them, `input` and
+    `logits`; if no MLP is named, all are included. A file is one from `save`, a graph of EAP-IG or MIB,
     a JSON list, or text or xlsx with nothing but names, or with a column `edge` or `component`. Where names
     come with flags, such as `in_graph`, only the flagged ones count. Heads may be written `9.6` or `L9H6`.
     """
-    graph = Graph.of(model)
-    made_for = source.graph if isinstance(source, Circuit | Scores) else None
     if isinstance(source, str | PathLike):
-        source, made_for = _read_file(Path(source).expanduser(), graph)
-    if made_for not in (None, graph):
-        raise InputError(
-            f"This circuit is for a model of another shape ({made_for}) than {model.name}: use one like it."
-        )
+        source = _read_file(model, Path(source).expanduser())
+    if isinstance(source, Neurons):
+        expect_shape(model, source.widths, model.mlp_widths)
+        return replace(source, model=model.name)
+    if isinstance(source, Circuit | Scores) and source.graph:
+        expect_shape(model, source.graph, Graph.of(model))
     if isinstance(source, Circuit):
         return replace(source, model=model.name)
     names = [standard(name) for name in _listed(source)]
+    if any(".n" in name for name in names):
+        return _of_neurons(model, names)
+    graph = Graph.of(model)
     if not names or any("->" in name for name in names):
         return Circuit(graph.mask(names), graph, model.name)
     nodes_named = [name for name in names if name not in ("input", "logits")]
     wanted = {"input", *(site.name() for site in site_sets(model, {"": nodes_named}, ("z", "mlp"))[""])}
     every_mlp = not any(name[0] == "m" for name in wanted)
     nodes = np.array([name in wanted or (every_mlp and name[0] == "m") for name in graph.sources])
-    return Circuit(graph.edges & nodes & graph.inputs_of(nodes)[:, None], graph, model.name)
+    return Circuit(graph.among(nodes), graph, model.name)
+
+
+def _of_neurons(model: Model, names: list[str]) -> Neurons:
+    if others := [name for name in names if ".n" not in name]:
+        raise InputError(f"A circuit of neurons cannot also hold {listing(others)}: give one kind of part.")
+    starts = np.cumsum([0, *model.mlp_widths])
+    mask = np.zeros(starts[-1], dtype=bool)
+    for site in site_sets(model, {"": names})[""]:
+        mask[starts[site.layer] + site.unit] = True
+    return Neurons(mask, model.mlp_widths, model.name)
 
 
 def _listed(source: Any) -> Iterable[Any]:
@@ -94,36 +107,39 @@ def _is_set(flag: Any, name: object) -> bool:
     return _FLAGS[text]
 
 
-def _read_file(path: Path, graph: Graph) -> tuple[Any, Graph | None]:
-    """The file's names, and the graph that it says they belong to."""
+def _read_file(model: Model, path: Path) -> Any:
+    """The file's names, unless it says that they belong to a model of another shape."""
     with opening(path):
         if path.suffix.lower() == ".xlsx":
             sheets = [rows for rows in read_sheets(path, MAX_BYTES) if any(map(_has_name, rows))]
             if len(sheets) > 1:
                 raise InputError(f"{path.name} has names on several sheets: keep one.")
-            return _names_in(sheets[0] if sheets else [], path.name), None
+            return _names_in(sheets[0] if sheets else [], path.name)
         text = decode(path.read_bytes(), path.name)
         if path.suffix.lower() != ".json":
             rows = [[cell.strip(" \"'[]") for cell in re.split(r"[,;\t|]", x)] for x in text.split("\n")]
-            return _names_in(rows, path.name), None
+            return _names_in(rows, path.name)
         stored = json.loads(text, parse_float=str)
     match stored:
-        case {"format": int(version), "graph": dict(shape), "edges": list(edges)}:
-            check_format(path, version, FORMAT)
-            if shape.keys() == asdict(graph).keys():
-                return edges, Graph(**shape)
         case {"format": int(version)} if version > FORMAT:
             check_format(path, version, FORMAT)
-        case {"cfg": {"n_layers": int(n_layers), "n_heads": int(n_heads)}, "edges": dict(edges)}:
-            return edges, replace(graph, n_layers=n_layers, n_heads=n_heads)
+        case {"format": int(), "graph": dict(shape), "edges": list(edges)}:
+            if shape.keys() == asdict(Graph.of(model)).keys():
+                expect_shape(model, Graph(**shape), Graph.of(model))
+                return edges
+        case {"format": int(), "widths": list(widths), "neurons": list(neurons)}:
+            expect_shape(model, tuple(widths), model.mlp_widths)
+            return _of_neurons(model, neurons)
+        case {"cfg": {"n_layers": int(), "n_heads": int()}, "edges": dict(edges)}:
+            return circuit_of_mib(model, stored["cfg"], map(standard, _listed(edges)))
         case {"edges": list() | dict() as edges}:
-            return edges, None
+            return edges
         case {"edges": _}:
             raise InputError(f"The `edges` of {path.name} are not a list of names: save the circuit again.")
         case list():
-            return stored, None
+            return stored
         case dict() if stored and all(_has_name([name]) for name in stored):
-            return stored, None
+            return stored
     raise InputError(f"{path.name} is not a saved circuit or a list of names: save it as one.")
 
 

@@ -1,4 +1,4 @@
-"""A circuit: a set of edges."""
+"""A circuit: a set of edges, or of neurons."""
 
 import json
 from collections.abc import Iterator
@@ -8,10 +8,11 @@ from os import PathLike
 import numpy as np
 lazy from matplotlib.axes import Axes
 
-from circutils.errors import listing
+from circutils.errors import InputError, listing
 from circutils.io.files import short_name, write_whole
 from circutils.results.graph import Graph
 from circutils.results.scores import Scores
+lazy from circutils.models.model import Model
 lazy from circutils.results.diagrams import draw_circuit
 
 FORMAT = 1
@@ -52,3 +53,38 @@ class Circuit:
 
     def __repr__(self) -> str:
         return f"Circuit of {len(self):,} edges in {self.model}, through {listing(self.nodes, 40) or 'no component'}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Neurons:
+    """A set of a model's neurons. Attention is no part of it, and always runs. Iterating gives their names."""
+
+    mask: np.ndarray  # over the neurons of every layer, end to end
+    widths: tuple[int, ...]  # the neurons in each layer
+    model: str
+
+    @property
+    def by_layer(self) -> list[np.ndarray]:
+        return np.split(self.mask, np.cumsum(self.widths)[:-1])
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a JSON file that `read_circuit` reads."""
+        stored = {"format": FORMAT, "model": self.model, "widths": self.widths, "neurons": list(self)}
+        write_whole(path, json.dumps(stored, indent=1).encode())
+
+    def __iter__(self) -> Iterator[str]:
+        for layer, own in enumerate(self.by_layer):
+            yield from (f"m{layer}.n{neuron}" for neuron in np.flatnonzero(own))
+
+    def __len__(self) -> int:
+        return int(self.mask.sum())
+
+    def __repr__(self) -> str:
+        return f"Circuit of {len(self):,} neurons in {self.model}: {listing(self) or 'none'}"
+
+
+def expect_shape(model: Model, made_for: object, own: object) -> None:
+    if made_for != own:
+        raise InputError(
+            f"This circuit is for a model of another shape ({made_for}) than {model.name}: use one like it."
+        )

@@ -15,6 +15,14 @@ VERDICT_COLOURS = {
 }
 
 
+def judge(value: float, low: float, high: float, above: float, below: float) -> str:
+    if math.isnan(value):
+        return "not testable"
+    if above < low and high < below:
+        return "supported"
+    return "not supported" if high <= above or low >= below else "inconclusive"
+
+
 class Claims:
     """A claim says that a quantity lies above or below a bound, or between two.
 
@@ -39,12 +47,7 @@ class Claims:
         if (above, below) == (-math.inf, math.inf):
             raise InputError("A claim needs a bound: give above=, below= or both.")
         value, low, high = estimate if isinstance(estimate, tuple | pd.Series) else (estimate,) * 3
-        if not testable or math.isnan(value):
-            verdict = "not testable"
-        elif above < low and high < below:
-            verdict = "supported"
-        else:
-            verdict = "not supported" if high <= above or low >= below else "inconclusive"
+        verdict = judge(value, low, high, above, below) if testable else "not testable"
         self._rows[claim] = (claim, paper, float(value), float(low), float(high), verdict)
 
     def to_frame(self) -> pd.DataFrame:

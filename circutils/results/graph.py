@@ -160,6 +160,10 @@ class Graph:
         inputs[-1] = True
         return inputs
 
+    def among(self, nodes: np.ndarray) -> np.ndarray:
+        """Every edge among these sources and `logits`."""
+        return self.edges & nodes & self.inputs_of(nodes)[:, None]
+
     def reached_by(self, mask: np.ndarray) -> np.ndarray:
         """The sources that one of these edges leads into, and `input`."""
         nodes = self.feeds[mask.any(1)].sum(0) > 0

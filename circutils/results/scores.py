@@ -87,6 +87,10 @@ class Scores:
             return self.per_pair.mean(axis=1).rename("score")
         return (self.per_pair @ (self.counts / self.counts.sum())).rename("score")
 
+    def unsigned(self) -> Scores:
+        """With each pair's score made absolute, so that effects of opposite signs do not cancel in the mean."""
+        return replace(self, per_pair=self.per_pair.abs(), baseline=None)
+
     def to_frame(self) -> pd.DataFrame:
         """Each score as `value`, with the `low` and `high` of its 95% bootstrap interval over pairs.
 

@@ -17,6 +17,9 @@ runs:
   - notebook: tuning_speed
     vary:
       precision: [float32, bfloat16]
+  - notebook: error_rates
+  - notebook: mib
+  - notebook: pruning_baseline
   - notebook: circuit_quality
   - notebook: circuit_quality
     parameters: { n_pairs: 200, steps: 300, n_seeds: 1 }

@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from executed import assert_complete, run_grid
+from planted import plant
 
 import circutils as cu
 
@@ -103,3 +104,18 @@ def test_a_claimed_circuit_may_be_a_workbook(checkpoint, tmp_path):
     (run,) = run_grid(tmp_path, {"notebook": "audit", "parameters": given}).glob("audit/*")
     nodes = cu.read_circuit(cu.load_model(checkpoint), run / "circuit.json").nodes
     assert [name for name in nodes if name[0] == "a"] == ["a0.h1", "a2.h3"]
+
+
+@pytest.mark.parametrize("kind", ["heads", "neurons"])
+def test_it_finds_heads_or_neurons_and_saves_its_card(checkpoint, tmp_path, kind):
+    model, pairs, truth = plant("plain", 0, n_pairs=110)
+    model.module.save_pretrained(tmp_path / "planted")
+    model.tokenizer.save_pretrained(tmp_path / "planted")
+    pairs.to_csv(tmp_path / "pairs.csv")
+    files = {"model": tmp_path / "planted", "pairs": tmp_path / "pairs.csv", "other_model": checkpoint}
+    given = {name: str(path) for name, path in files.items()} | {"kind": kind, "n_exact": 2, "n_controls": 2}
+    (run,) = run_grid(tmp_path, {"notebook": "audit", "parameters": given}).glob("audit/*")
+    assert_complete(run)
+    assert getattr(truth, kind) <= set(pd.read_csv(run / "members.csv").part)
+    assert list(pd.read_csv(run / "verdict.csv").answer[-2:]) == ["unclear", "passes with reservations"]
+    assert "another shape" in (run / "verdict.html").read_text(encoding="utf-8")

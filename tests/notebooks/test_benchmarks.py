@@ -8,6 +8,8 @@ import tiny_translators
 import torch
 from executed import assert_complete, run_grid
 
+import circutils as cu
+
 
 def test_patching_benchmark_agrees_with_its_peers(checkpoint, tmp_path):
     pd.DataFrame(tiny.pairs(40)).to_csv(tmp_path / "pairs.csv")
@@ -116,3 +118,29 @@ def test_the_memory_benchmark_counts_what_is_alive(checkpoint, tmp_path):
     }
     (run,) = run_grid(tmp_path, {"notebook": "memory", "parameters": given}).glob("memory/*")
     assert list(assert_complete(run)) == ["supported", "not supported"]
+
+
+def test_the_error_rates_on_one_planted_model(tmp_path):
+    given = {"n_seeds": 1, "n_cases": 1, "kinds": ["neurons"], "steps": 10, "seed": 0}
+    (run,) = run_grid(tmp_path, {"notebook": "error_rates", "parameters": given}).glob("error_rates/*")
+    assert assert_complete(run).iloc[0] == "supported"
+    assert list(pd.read_csv(run / "error_rates.csv").value) == [1, 0, 0, 0]
+    assert pd.read_csv(run / "searches.csv", index_col="method").recall["learned"] == 1
+
+
+def test_the_benchmarks_on_pairs_like_mibs(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "circutils.datasets.mib_ioi", lambda split, n, seed: pd.DataFrame(tiny.pairs(n, seed))
+    )
+    given = {"model": str(checkpoint), "n_train": 8, "n_test": 6, "steps": 4}
+    figures = run_grid(
+        tmp_path,
+        {"notebook": "mib", "parameters": given | {"n_seeds": 2}},
+        {"notebook": "pruning_baseline", "parameters": given | {"size": 30, "times": [1]}},
+    )
+    (mib,), (baseline,) = figures.glob("mib/*"), figures.glob("pruning_baseline/*")
+    assert len(assert_complete(mib)) == 4 and len(assert_complete(baseline)) == 2
+    model = cu.load_model(checkpoint, bos=True)
+    expected = cu.mib_areas(model, tiny.pairs(6), cu.attribute_edges(model, tiny.pairs(8)))
+    areas = pd.read_csv(mib / "areas.csv", index_col="ranking").loc["EAP-IG", list(expected)]
+    assert areas.to_dict() == pytest.approx(expected, abs=1e-4)

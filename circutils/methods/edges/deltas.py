@@ -42,10 +42,13 @@ class Deltas:
             self.token = _Append.apply(self.token, rows, self.store, own)
 
     def weighted(self, weights: Tensor) -> Tensor:
-        """`weights`, [destinations, sources so far], times the rows."""
+        """`weights`, [pairs or 1, destinations, sources so far], times the rows.
+
+        The pairs' weights are all equal: their axis only keeps their gradients apart.
+        """
         if self.token is not None:
             return _Weighted.apply(self.token, weights, self.store)
-        return contract(weights, self.store.values[: self.n_written].T)
+        return contract(weights[0], self.store.values[: self.n_written].T)
 
 
 class _Append(torch.autograd.Function):
@@ -64,11 +67,14 @@ class _Weighted(torch.autograd.Function):
     def forward(context: Any, token: Tensor, weights: Tensor, store: _Store) -> Tensor:
         context.store = store
         context.save_for_backward(weights)
-        return contract(weights.detach(), store.values[: weights.shape[1]].T)
+        return contract(weights[0].detach(), store.values[: weights.shape[2]].T)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         (weights,), store = context.saved_tensors, context.store
-        n_sources = weights.shape[1]
-        store.gradient[:n_sources].addmm_(weights.T, gradient)
-        return gradient.new_zeros(()), contract(gradient, store.values[:n_sources]), None
+        n_pairs, _, n_sources = weights.shape
+        store.gradient[:n_sources].addmm_(weights[0].T, gradient)
+        by_pair, values = (
+            x.unflatten(1, (n_pairs, -1)).transpose(0, 1) for x in (gradient, store.values[:n_sources])
+        )
+        return gradient.new_zeros(()), by_pair @ values.mT, None

@@ -2,176 +2,77 @@
 
 1. Start each edge's score at −log of its rank under EAP-IG.
 2. Each step, draw a size k, and run the circuit of the k best edges on a few pairs.
-3. Pass the gradient straight through that choice, by a sigmoid around the k-th score, less the part that
-   would move all scores together.
-4. Minimise the Huber distance to the full model's metric pair by pair, so that overshooting earns nothing.
+3. Estimate what switching each edge would do to each pair's Huber distance from the full model's metric. The slope of
+   that distance is taken half-way through the switch, or a strong edge would be dropped to mend a slight overshoot.
+4. Move the scores near the k-th by that, with Adam. Its ε is large, so edges with tiny gradients stay where they are.
+5. Average the late scores.
 
 Related work: Edge Pruning (arXiv 2406.16778) and MAttr (arXiv 2609.25518).
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import batched
 
 import numpy as np
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from circutils.engine.batching import read_columns, row_limit
 from circutils.engine.checking import reading
-from circutils.engine.metrics import MetricLike, evaluate
+from circutils.engine.metrics import MetricLike
 from circutils.engine.progress import progress
 from circutils.errors import InputError
 from circutils.io.tables import Table
 from circutils.methods.activations import measure
-from circutils.methods.edges.attribution import attribute_task
-from circutils.methods.edges.evaluation import evaluate_circuits
-from circutils.methods.edges.runs import run_circuit
+from circutils.methods.circuits.evaluation import evaluate_circuits
+from circutils.methods.edges.attribution import attribute_edges
+from circutils.methods.edges.balancing import balanced
+from circutils.methods.edges.minibatches import BATCH_SIZE, Minibatches
 from circutils.methods.edges.selection import Ranking
-from circutils.methods.edges.states import State
-from circutils.methods.edges.tasks import Paired, Task
-from circutils.models import memory
+from circutils.methods.edges.tasks import Task
 from circutils.models.model import Model
-from circutils.results.circuits import Circuit
-from circutils.results.graph import INPUT
-from circutils.results.scores import Scores
+from circutils.results.circuits import Circuit, expect_shape
+from circutils.results.scores import MAX_SCORES, Scores
 
-_STEPS, _BATCH_SIZE = 600, 6
-_START_PAIRS = 96  # for the first ranking
-_CANDIDATES, _CHOICE_PAIRS = 12, 192  # circuits that `learn_circuit` chooses among, and on how many pairs
-_TEMPERATURE, _LEARNING_RATE, _HUBER = 0.5, 0.25, 0.25
+_STEPS, _SNAPSHOTS = 600, 8
+_START_PAIRS, _CHECKED_PAIRS = 96, 192  # for the first ranking, and for runs of whole circuits
+_TEMPERATURE, _LEARNING_RATE, _HUBER = 1.0, 0.6, 0.15
 
 
 def learn_edges(
     model: Model,
     pairs: Table,
-    sizes: tuple[int, int] = (20, 2000),
+    sizes: tuple[int, int] = (20, 500),
     *,
     steps: int = _STEPS,
+    start: Scores | None = None,
+    balance: bool = True,
     metric: MetricLike = "logit_diff",
     unequal: str = "refuse",
-    batch_size: int = _BATCH_SIZE,
+    batch_size: int = BATCH_SIZE,
     seed: int = 0,
 ) -> Scores:
     """Edge scores trained for circuits between the two `sizes`. They are positive, and only their order counts.
 
-    Cost: EAP-IG on up to 96 pairs, and for each step a forward and a backward pass on `batch_size` pairs.
+    Later edges keep the order of the attribution `start`, by default EAP-IG on up to 96 pairs. With `balance`, the
+    helpful and the harmful ones among them are interleaved so that larger circuits have the full model's mean.
+    Cost: for each step a forward and a backward pass on `batch_size` pairs, and for `balance` six on up to 192.
     """
-    return next(_rankings(Task(model, pairs, metric, unequal), sizes, steps, batch_size, seed))
-
-
-def _rankings(task: Task, sizes: tuple[int, int], steps: int, batch_size: int, seed: int) -> Iterator[Scores]:
-    """The ranking at several steps of the second half of learning, from the last backwards, each built on demand."""
-    rng, late = np.random.default_rng(seed), set(np.linspace(steps // 2, steps, _CANDIDATES, dtype=int))
-    edges = torch.from_numpy(task.graph.edges)
-    if not 1 <= sizes[0] <= sizes[1] or steps < 0:
-        raise InputError(
-            f"Cannot learn sizes {sizes} in {steps} steps: give a rising pair of sizes from 1, and 0 or more steps."
+    task = Task(model, pairs, metric, unequal)
+    start = _start(task, sizes, steps, start, seed)
+    learned = _train(task, start, sizes, steps, batch_size, seed)[0]
+    head = _ranking(start, learned).connected().order[: sizes[1]]
+    tail = Ranking(start.unsigned()).order
+    order = np.concatenate([head, tail[~np.isin(tail, head)]])
+    if balance:
+        order = balanced(
+            task, _sample(task, _CHECKED_PAIRS, seed), order, start.to_series().to_numpy(), len(head)
         )
-    few = Task(task.model, _sample(task, _START_PAIRS, seed), task.metric, "refuse")
-    with reading(task.model, task.examples):
-        start = attribute_task(few, [0.1, 0.3, 0.5, 0.7, 0.9], None, None)
-        scores = (
-            -torch.tensor(start.to_series().abs().rank(method="first", ascending=False).to_numpy())
-            .float()
-            .log()
-        )
-        optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
-        recordings, gap = _Recordings(task, batch_size), _gap(few)
-        found = []
-        for step in progress(range(steps), "step"):
-            found += [scores.clone()] if step in late else []
-            parts = recordings.draw(rng)
-            k = min(round(math.exp(rng.uniform(*np.log(sizes)))), len(scores) - 1)
-            best, mask = scores.topk(k + 1), torch.zeros_like(edges)
-            mask[edges] = torch.zeros(len(scores), dtype=torch.bool).index_fill(0, best.indices[:k], True)
-            gradient = _gradient(task, recordings, parts, mask, gap)[edges]
-            gate = torch.sigmoid((scores - best.values[-2:].mean()) / _TEMPERATURE)
-            slope = gate * (1 - gate)
-            scores.grad = slope * (gradient - (slope * gradient).sum() / slope.sum())
-            optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
-            optimiser.step()
-    counts = pd.Series({"all": len(task.table)})
-    learned = replace(start, method="Learned ranking", counts=counts, dropped=tuple(task.experiment.dropped))
-    for values in [scores, *reversed(found)]:
-        yield replace(
-            learned, per_pair=pd.DataFrame({"all": values.double().exp().numpy()}, start.per_pair.index)
-        )
-
-
-def _sample(task: Task, n: int, seed: int) -> pd.DataFrame:
-    return task.table.sample(min(n, len(task.table)), random_state=seed)
-
-
-def _gap(task: Task) -> float:
-    """The typical distance between the clean and the corrupt run's metric, which scales the loss."""
-    corrupt = measure(task.model, task.table, task.metric, side="corrupt")
-    clean = 0 if task.metric.needs_clean else measure(task.model, task.table, task.metric)
-    return max(float((clean - corrupt).abs().mean()), 1e-9)
-
-
-class _Recordings:
-    """The batches of `batch_size` pairs, each in parts that fit one backward pass. As many are kept as memory allows."""
-
-    def __init__(self, task: Task, batch_size: int) -> None:
-        self.task, self.kept = task, dict[tuple[int, ...], tuple[Paired, Tensor]]()
-        self.room = memory.budget(task.model)
-        # Pairs that recompute alike go together, since a batch costs what its longest does.
-        order = sorted(
-            range(len(task.table)), key=lambda row: (task.recomputed[row], len(task.examples[row].clean))
-        )
-        self.batches = np.array_split(order, math.ceil(len(order) / row_limit(batch_size, _BATCH_SIZE)))
-
-    def draw(self, rng: np.random.Generator) -> list[tuple[int, ...]]:
-        rows = self.batches[rng.integers(len(self.batches))].tolist()
-        longest = max(self.task.recomputed[row] + read_columns(self.task.examples[row]) for row in rows)
-        most_tokens = min(memory.backward_tokens(self.task.model), self.task.source_tokens)
-        return list(batched(rows, max(1, most_tokens // longest), strict=False))
-
-    def get(self, rows: tuple[int, ...]) -> tuple[Paired, Tensor]:
-        """The recorded runs, and the full model's metric."""
-        if rows in self.kept:
-            return self.kept[rows]
-        paired = self.task.pair(list(rows))
-        paired.clean = State(
-            {INPUT: paired.clean.written[INPUT]}, {}
-        )  # all that a run from the absent one reads
-        full = evaluate(self.task.metric, paired.readout)
-        # A pair that is longer than a backward pass should be needs the room itself.
-        is_short = paired.frame.positions.numel() <= memory.backward_tokens(self.task.model)
-        if is_short and (size := _size(paired)) < self.room:
-            self.kept[rows], self.room = (paired, torch.from_numpy(full)), self.room - size
-        return paired, torch.from_numpy(full)
-
-
-def _gradient(
-    task: Task, recordings: _Recordings, parts: list[tuple[int, ...]], mask: Tensor, gap: float
-) -> Tensor:
-    """Of one batch's loss with respect to the mask. Each part is freed before the next is recorded."""
-    total = torch.zeros(mask.shape)
-    for rows in parts:
-        total += _gradient_of_part(task, *recordings.get(rows), mask, gap)
-    return total / sum(map(len, parts))
-
-
-@torch.enable_grad()
-def _gradient_of_part(task: Task, paired: Paired, full: Tensor, mask: Tensor, gap: float) -> Tensor:
-    soft = mask.float().requires_grad_()
-    last = run_circuit(task, paired, mask.numpy(), soft * torch.from_numpy(task.graph.edges))
-    value = task.metric.compute(paired.readout.with_residual(last))
-    loss = F.huber_loss(value / gap, full.to(value) / gap, delta=_HUBER, reduction="sum")
-    return task.gradient_of(loss, [soft])[0]
-
-
-def _size(paired: Paired) -> int:
-    """The bytes that a recorded batch holds."""
-    absent = paired.absent
-    groups = [*paired.past.values(), *absent.base.values(), *absent.qkv.values()]
-    tensors = [*absent.written.values(), *absent.streams.values(), *(part for own in groups for part in own)]
-    return sum({t.data_ptr(): t.nbytes for t in tensors}.values())
+    table = pd.DataFrame({"all": 1 / (1 + np.argsort(order))}, task.graph.index)
+    dropped, counts = task.experiment.dropped, pd.Series({"all": len(task.table)})
+    return Scores(
+        table, "Learned ranking", task.metric.name, model.name, dropped, counts=counts, graph=task.graph
+    )
 
 
 def learn_circuit(
@@ -182,7 +83,7 @@ def learn_circuit(
     steps: int = _STEPS,
     metric: MetricLike = "logit_diff",
     unequal: str = "refuse",
-    batch_size: int = _BATCH_SIZE,
+    batch_size: int = BATCH_SIZE,
     seed: int = 0,
 ) -> Circuit:
     """A pruned circuit of at most `size` edges, learned on these pairs as in `learn_edges`.
@@ -190,19 +91,95 @@ def learn_circuit(
     One edge at the cut can move a small circuit's faithfulness by a tenth. So the circuits of several late steps
     are run on some of these same pairs, and the one with the least per-pair and mean error is returned.
     """
-    task = Task(model, pairs, metric, unequal)
-    rankings = _rankings(task, (max(1, size // 2), max(1, 2 * size)), steps, batch_size, seed)
-    circuits = [_of_size(Ranking(scores), size) for scores in rankings]
+    task, sizes = Task(model, pairs, metric, unequal), (max(1, size // 2), max(1, 2 * size))
+    start = _start(task, sizes, steps, None, seed)
+    candidates = _train(task, start, sizes, steps, batch_size, seed)
+    circuits = [_ranking(start, scores).connected().circuit(size) for scores in candidates]
     found = evaluate_circuits(
-        model, _sample(task, _CHOICE_PAIRS, seed), dict(enumerate(circuits)), metric=metric
+        model, _sample(task, _CHECKED_PAIRS, seed), dict(enumerate(circuits)), metric=metric
     )
     return circuits[(found.error + 2 * (found.value - 1).abs()).fillna(np.inf).argmin()]
 
 
-def _of_size(ranking: Ranking, size: int) -> Circuit:
-    circuit = ranking.circuit(size)
-    for n in range(size + 1, min(2 * size, len(ranking.values)) + 1):  # make up for what pruning took
-        if len(circuit) == size or len(larger := ranking.circuit(n)) > size:
-            break
-        circuit = larger
-    return circuit
+def _start(task: Task, sizes: tuple[int, int], steps: int, start: Scores | None, seed: int) -> Scores:
+    if not 1 <= sizes[0] <= sizes[1] or steps < 0:
+        raise InputError(
+            f"Cannot learn sizes {sizes} in {steps} steps: give a rising pair of sizes from 1, and 0 or more steps."
+        )
+    if start is None:
+        few = _sample(task, min(_START_PAIRS, MAX_SCORES // len(task.graph.index)), seed)
+        return attribute_edges(task.model, few, metric=task.metric, per="pair")
+    expect_shape(task.model, start.edge_graph(), task.graph)
+    return replace(start, per_pair=start.per_pair.reindex(task.graph.index, fill_value=0.0))
+
+
+def _ranking(start: Scores, scores: Tensor) -> Ranking:
+    return Ranking(
+        replace(start, per_pair=pd.DataFrame(scores.numpy(), start.per_pair.index), counts=None), "value"
+    )
+
+
+def _train(
+    task: Task, start: Scores, sizes: tuple[int, int], steps: int, batch_size: int, seed: int
+) -> list[Tensor]:
+    """The mean of the scores over the second half of learning, and then the scores at a few of those steps."""
+    rng, ranks = np.random.default_rng(seed), np.argsort(Ranking(start.unsigned()).order)
+    scores = -torch.from_numpy(1 + ranks).float().log()
+    optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
+    n_mobile = min(
+        round(3 * math.sqrt(sizes[0] * sizes[1])), len(scores)
+    )  # edges that move at half speed or more
+    late, kept_at = torch.zeros_like(scores), np.linspace(steps // 2, steps - 1, _SNAPSHOTS, dtype=int)
+    snapshots = []
+    with reading(task.model, task.examples):
+        minibatches, gap = Minibatches(task, batch_size), _gap(task, seed)
+        for step in progress(range(steps), "step"):
+            k = min(round(math.exp(rng.uniform(*np.log(sizes)))), len(scores) - 1)
+            best = scores.topk(k + 1)
+            is_in = torch.zeros(len(scores), dtype=torch.bool).index_fill(0, best.indices[:k], True)
+            costs = _costs(minibatches, minibatches.draw(rng), is_in, gap)
+            gate = torch.sigmoid((scores - best.values[-2:].mean()) / _TEMPERATURE)
+            nearness = gate * (1 - gate)
+            scores.grad = nearness * (
+                costs - (nearness * costs).sum() / nearness.sum()
+            )  # a common shift is idle
+            optimiser.param_groups[0] |= {
+                "lr": _LEARNING_RATE * (1 - step / steps),
+                "eps": _typical_gradient(optimiser, scores, step, n_mobile),
+            }
+            optimiser.step()
+            late += scores * (step >= steps // 2)
+            snapshots += [scores.clone()] if step in kept_at else []
+    return [late / (steps - steps // 2) if steps else scores, *snapshots]
+
+
+def _costs(minibatches: Minibatches, parts: list[tuple[int, ...]], is_in: Tensor, gap: float) -> Tensor:
+    """For each edge, the batch's mean loss with it, less that without it."""
+    graph, total = minibatches.task.graph, torch.zeros(len(is_in))
+    mask = graph.empty()
+    mask[graph.edges] = is_in.numpy()
+    for rows in parts:
+        distance, slopes = (x / gap for x in minibatches.linearised(rows, mask))
+        half_way = distance + slopes * (0.5 - is_in.float())
+        total += (half_way.clamp(-_HUBER, _HUBER) * slopes).sum(0)
+    return total / sum(map(len, parts))
+
+
+def _typical_gradient(optimiser: torch.optim.Adam, scores: Tensor, step: int, rank: int) -> float:
+    """The size of the `rank`-th largest gradient, as Adam has it."""
+    assert scores.grad is not None
+    decay = optimiser.defaults["betas"][1]
+    squares = optimiser.state[scores]["exp_avg_sq"] / (1 - decay**step) if step else scores.grad.square()
+    return max(float(squares.topk(rank).values[-1].sqrt()), 1e-12)
+
+
+def _sample(task: Task, n: int, seed: int) -> pd.DataFrame:
+    return task.table.sample(min(n, len(task.table)), random_state=seed)
+
+
+def _gap(task: Task, seed: int) -> float:
+    """The typical distance between the clean and the corrupt run's metric, which scales the loss."""
+    pairs = _sample(task, _START_PAIRS // 3, seed)
+    corrupt = measure(task.model, pairs, task.metric, side="corrupt")
+    clean = 0 if task.metric.needs_clean else measure(task.model, pairs, task.metric)
+    return max(float((clean - corrupt).abs().mean()), 1e-9)

@@ -11,8 +11,8 @@ from circutils.engine.checking import reading
 from circutils.engine.metrics import MetricLike
 from circutils.errors import InputError, choose, unknown
 from circutils.io.tables import Table
-from circutils.methods.edges.evaluation import measure_masks
-from circutils.methods.edges.tasks import Task
+from circutils.methods.edges.runs import measure_masks
+from circutils.methods.edges.tasks import Paired, Task
 from circutils.models.components import Components, site_sets
 from circutils.models.model import Model
 from circutils.results.graph import Graph
@@ -52,12 +52,15 @@ def patch_edges(
         mask[place] = False
         return mask
 
+    def measure(paired: Paired) -> np.ndarray:
+        if direction == "denoise":
+            paired = replace(paired, clean=paired.absent, absent=paired.clean)
+        return measure_masks(task, paired, map(without, places), [task.metric])[0]
+
     values = np.empty((len(places), len(task.table)))
     with reading(model, task.examples):
-        for paired in task.batches(batch_size):
-            if direction == "denoise":
-                paired = replace(paired, clean=paired.absent, absent=paired.clean)
-            values[:, paired.rows] = measure_masks(task, paired, map(without, places), [task.metric])[0]
+        for rows, found in task.each_batch(batch_size, measure):
+            values[:, rows] = found
     sign, method = 1 if direction == "denoise" else -1, f"Edge patching ({direction})"
     scores = task.experiment.scores(list(sets), (values[0], values[1:]), sign, method)
     return (

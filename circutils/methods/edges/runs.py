@@ -8,7 +8,9 @@ The first form computes only the nodes that a sparse circuit touches. The second
 and corrects the few destinations that lose an edge. The first is differentiable in the mask.
 """
 
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -16,6 +18,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from circutils.engine.forward import Plan, run_blocks
+from circutils.engine.metrics import Metric, evaluate
+from circutils.engine.progress import progress
 from circutils.methods.edges.deltas import Deltas
 from circutils.methods.edges.tasks import Paired, Task
 from circutils.models.blocks import Block
@@ -26,10 +30,25 @@ from circutils.models.wiring import like
 from circutils.results.graph import INPUT, Stage
 
 
+def measure_masks(
+    task: Task, paired: Paired, masks: Iterable[np.ndarray], metrics: Sequence[Metric]
+) -> np.ndarray:
+    """Each metric on one batch, with each mask's edges: [metrics, masks, rows]."""
+    reads, found = paired.readout.batch.reads, []
+    ends: Iterator[Tensor] = (
+        run_circuit(task, paired, mask)[:, :, -reads:].clone() for mask in progress(masks, "circuit")
+    )
+    while some := list(islice(ends, 16)):  # logits are cheaper for several runs at once
+        readout = paired.readout.with_residual(torch.cat([end.to(some[0].device) for end in some], dim=1))
+        found.append([evaluate(metric, readout).T for metric in metrics])
+    return np.concatenate(found, axis=1)
+
+
 def run_circuit(task: Task, paired: Paired, mask: np.ndarray, soft: Tensor | None = None) -> Tensor:
     """What `logits` reads, [rows, 1, columns, width], with just the edges of `mask`.
 
-    `soft` equals `mask` in value, and receives the gradient of every edge that could change the result.
+    `soft`, [rows or 1, destinations, sources], weighs those edges, alike in every row. It receives the gradient of
+    every edge that could change the result.
     """
     graph, missing = task.graph, task.graph.edges & ~mask
     if soft is not None:
@@ -38,9 +57,9 @@ def run_circuit(task: Task, paired: Paired, mask: np.ndarray, soft: Tensor | Non
         return _from_absent(_Edges(task, paired, soft, graph.inputs_of(nodes), nodes))
     if missing.sum() < mask.sum():
         return _from_clean(
-            _Edges(task, paired, -torch.from_numpy(missing).float(), missing.any(1), missing.any(0))
+            _Edges(task, paired, -torch.from_numpy(missing[None]).float(), missing.any(1), missing.any(0))
         )
-    return _from_absent(_Edges(task, paired, torch.from_numpy(mask).float(), mask.any(1), mask.any(0)))
+    return _from_absent(_Edges(task, paired, torch.from_numpy(mask[None]).float(), mask.any(1), mask.any(0)))
 
 
 def _from_absent(edges: _Edges) -> Tensor:
@@ -106,6 +125,9 @@ class _Edges:
         self.dtype = precision.dtype if precision and task.ablation == "corrupt" else torch.float32
         self.weights, self.written = weights.to(x.device, self.dtype), list[int]()
         self.step = cached_tokens(x, self.graph.head_inputs)
+        self.rows_in_chunk = max(1, self.step // x.shape[2])
+        if len(weights) > 1:  # a row's gradient comes from one chunk
+            self.step = self.rows_in_chunk * x.shape[2]
         chunks = self.chunks(x.to(self.dtype))
         # A backward pass would keep every input of every head. For a long pair, it computes them again instead.
         self.recomputes = weights.requires_grad and x[..., 0].numel() > backward_tokens(task.model)
@@ -122,17 +144,16 @@ class _Edges:
         """Runs of tokens that are small enough to stay in a CPU's cache, each [tokens, width]."""
         return x.flatten(0, 2).split(self.step)
 
-    def weights_into(self, stage: Stage, chosen: np.ndarray) -> Tensor:
-        return self.weights[self.graph.reads(stage).start + chosen][:, self.written]
+    def weights_into(self, stage: Stage, chosen: np.ndarray) -> Sequence[Tensor]:
+        """For each chunk."""
+        weights = self.weights[:, self.graph.reads(stage).start + chosen][..., self.written]
+        return weights.split(self.rows_in_chunk) if len(weights) > 1 else [weights] * len(self.deltas)
 
     def read_one(self, stage: Stage, x: Tensor) -> Tensor:
         if not self.lead_into(stage):
             return x
         weights = self.weights_into(stage, np.arange(1))
-        parts = [
-            _read(deltas, weights, stream) for deltas, stream in zip(self.deltas, self.chunks(x), strict=True)
-        ]
-        return torch.cat(parts, 1).view_as(x)
+        return torch.cat(list(map(_read, self.deltas, weights, self.chunks(x), strict=True)), 1).view_as(x)
 
     def read_heads(self, stage: Stage, x: Tensor, qkv: list[Tensor]) -> list[Tensor]:
         """The `qkv` of the stream `x`, plus for each chosen input the projection of what its edges change."""
@@ -149,14 +170,16 @@ class _Edges:
             for (matrix, _), own in zip(wiring.reads, heads, strict=True)
         ]
         usual = self.chunks(call(norm, x))
-        weights = self.weights_into(stage, chosen)
 
-        def projected(deltas: Deltas, stream: Tensor, normed: Tensor) -> list[Tensor]:
+        def projected(deltas: Deltas, weights: Tensor, stream: Tensor, normed: Tensor) -> list[Tensor]:
             differences = call(norm, _read(deltas, weights, stream)).sub_(normed).to(self.dtype)
             return list(map(torch.bmm, differences.split(list(map(len, heads))), matrices, strict=True))
 
         run = partial(checkpoint, projected, use_reentrant=False) if self.recomputes else projected
-        changes = zip(*map(run, self.deltas, self.chunks(x), usual, strict=True), strict=True)
+        changes = zip(
+            *map(run, self.deltas, self.weights_into(stage, chosen), self.chunks(x), usual, strict=True),
+            strict=True,
+        )
         edited = []
         for part, own, change in zip(qkv, heads, changes, strict=True):
             by_token = torch.cat(change, 1).transpose(0, 1).unflatten(0, x.shape[:3]).float()

@@ -1,7 +1,7 @@
 """Batches of pairs with both runs recorded: what every edge method starts from."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -73,9 +73,13 @@ class Task(Pairs):
         """How many tokens a batch may recompute, when every source's output is kept at each."""
         return memory.budget(self.model) // (4 * 4 * len(self.graph.sources) * self.model.width)
 
-    def batches(self, batch_size: int | None) -> Iterator[Paired]:
+    def each_batch[T](
+        self, batch_size: int | None, job: Callable[[Paired], T]
+    ) -> Iterator[tuple[list[int], T]]:
+        """Each batch's rows and result. Its recordings are freed before the next ones are made."""
         most_tokens = min(memory.pass_tokens(self.model) // 2, self.source_tokens)
-        return map(self.pair, progress(self.groups(batch_size, most_tokens)))
+        for rows in progress(self.groups(batch_size, most_tokens)):
+            yield rows, job(self.pair(rows))
 
     def state(self, run: Recording) -> State:
         return state_of(self.graph, self.wirings, run.values, run.base)

@@ -10,6 +10,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import circutils as cu
+from circutils.methods.edges.minibatches import Minibatches
 from circutils.methods.edges.runs import run_circuit
 from circutils.methods.edges.tasks import Task
 from circutils.results.graph import Graph
@@ -94,11 +95,23 @@ def test_the_gradient_of_a_sparse_mask_leaves_out_no_edge(edge_model):
     edges, paired, gradients = all_edges(edge_model), task.pair([0, 1, 2]), []
     mask = task.graph.mask(random.Random(3).sample(edges, len(edges) // 8) + ["input->m0", "m0->logits"])  # noqa: RUF005
     for touched in (mask, task.graph.edges):
-        soft = torch.from_numpy(mask).float().requires_grad_()
+        soft = torch.from_numpy(mask[None]).float().requires_grad_()
         end = run_circuit(task, paired, touched, soft * torch.from_numpy(task.graph.edges))
         gradients += torch.autograd.grad(task.metric.compute(paired.readout.with_residual(end)).sum(), soft)
     assert gradients[1].abs().max() > 0.01
     assert_allclose(*gradients, atol=1e-4)
+
+
+@pytest.mark.parametrize("cached", [10**6, 2000], ids=["one chunk", "several"])
+def test_each_pairs_slopes_are_those_of_that_pair_alone(model, cached, monkeypatch):
+    monkeypatch.setattr("circutils.models.memory._CACHED_NUMBERS", cached)
+    task = Task(model, ROWS, "logit_diff", "refuse")
+    minibatches, mask = Minibatches(task, 3), task.graph.mask(all_edges(model)[::2])
+    together = minibatches.linearised((0, 1, 2), mask)
+    alone = [minibatches.linearised((row,), mask) for row in range(3)]
+    for found, expected in zip(together, zip(*alone, strict=True), strict=True):
+        assert found.abs().max() > 0.01
+        assert_allclose(found, torch.cat(expected), atol=1e-4)
 
 
 def test_working_on_a_few_tokens_at_a_time_changes_no_result(model, monkeypatch):

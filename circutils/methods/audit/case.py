@@ -1,0 +1,149 @@
+"""What an audit is about: the pairs, split by prompt, and a circuit that was claimed or is found on one side."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from circutils.engine.metrics import MetricLike
+from circutils.engine.tokens import preflight
+from circutils.errors import InputError, choose
+from circutils.io.pairs import read_pairs
+from circutils.io.splits import split_pairs
+from circutils.io.tables import Table
+from circutils.methods.audit.ability import ability, is_able
+from circutils.methods.audit.parts import KINDS, parts_of
+from circutils.methods.audit.search import size_curve
+from circutils.methods.edges.learning import learn_edges
+from circutils.models.model import Model
+from circutils.results.circuit_files import read_circuit
+from circutils.results.circuits import Circuit, Neurons
+from circutils.results.scores import Scores
+from circutils.results.verdicts import Finding
+
+_FEWEST_PROMPTS = 10
+_RANKED_ON, _SIZED_ON = 96, 64  # prompts
+_LEARNED_SIZES = 16, 300
+
+
+@dataclass(repr=False, eq=False)
+class Case:
+    model: Model
+    pairs: Table
+    claimed: Any = None  # anything that `read_circuit` takes
+    _: KW_ONLY
+    kind: str = "edges"  # of the circuit to find: edges, heads or neurons
+    size: int = 0  # of the circuit to find; 0 chooses it
+    budgets: Sequence[int] = ()  # other sizes to show
+    metric: MetricLike = "logit_diff"
+    n_pairs: int = 320
+    n_exact: int = 24
+    n_controls: int = 29
+    learn_steps: int = 300
+    by_group: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        choose("kind of circuit", self.kind, KINDS)
+        self._claimed: np.ndarray | None = None
+        if self.claimed is None:
+            self.parts = KINDS[self.kind](self.model, self.metric)
+        else:
+            self.parts, self._claimed = parts_of(
+                self.model, self.metric, read_circuit(self.model, self.claimed)
+            )
+        if not 0 <= self.size <= len(self.parts.names):
+            raise InputError(
+                f"The model has {len(self.parts.names):,} {self.parts.kind}: give a size up to that."
+            )
+        table = read_pairs(self.pairs)
+        self.tokens = preflight(self.model, table).rename_axis("row")
+        table = table.assign(group=self.tokens.group.fillna("none"))
+        usable = table[self.tokens.aligned & (table.clean != table.corrupt)]
+        usable = usable.drop_duplicates(
+            usable.columns.intersection(["clean", "corrupt", "answer", "distractor"])
+        )
+        self.usable = usable.sample(frac=1, random_state=self.seed)[: self.n_pairs]
+        if (n_prompts := self.usable.clean.nunique()) < _FEWEST_PROMPTS:
+            raise InputError(
+                f"Only {n_prompts} distinct clean prompts have another corrupt prompt of equal length: an audit needs "
+                f"{_FEWEST_PROMPTS} to run, and 100 for a verdict."
+            )
+        self.discovery, self.held_out = split_pairs(
+            self.usable, fraction=0.8, by_group=self.by_group, seed=self.seed
+        )
+
+    @cached_property
+    def ability(self) -> dict[str, Finding]:
+        return ability(self.model, self.usable, self.metric)
+
+    @cached_property
+    def distinct(self) -> pd.DataFrame:
+        """One discovery pair for each clean prompt."""
+        return self.discovery.drop_duplicates("clean")
+
+    def attribute(self, pairs: pd.DataFrame) -> Scores:
+        return self.parts.attribute(pairs.drop_duplicates("clean")[:_RANKED_ON])
+
+    @cached_property
+    def attribution(self) -> Scores:
+        """Each part's estimated effect on each of some discovery pairs."""
+        return self.attribute(self.discovery)
+
+    @cached_property
+    def strength(self) -> np.ndarray:
+        return self.attribution.unsigned().to_series().to_numpy()
+
+    @property
+    def origin(self) -> str:
+        if self._claimed is not None:
+            return "claimed"
+        learns = self.kind == "edges" and self.learn_steps and is_able(self.ability)
+        return "learned" if learns else self.attribution.method
+
+    def learn(self, pairs: pd.DataFrame, start: Scores, seed: int) -> Scores:
+        sizes = (max(1, self.size // 2), 2 * self.size) if self.size else _LEARNED_SIZES
+        options: dict[str, Any] = {"steps": self.learn_steps, "metric": self.metric, "seed": seed}
+        return learn_edges(self.model, pairs, sizes, start=start, balance=False, **options)
+
+    @cached_property
+    def rankings(self) -> dict[str, Scores]:
+        found = {self.attribution.method: self.attribution.unsigned()}
+        if self.origin == "learned":
+            found["learned"] = self.learn(self.discovery, self.attribution, self.seed)
+        return found
+
+    @cached_property
+    def sizes(self) -> pd.DataFrame:
+        """The curve from which the size is chosen."""
+        return size_curve(self.parts, self.parts.best(self.rankings[self.origin]), self.distinct[:_SIZED_ON])
+
+    @cached_property
+    def budget(self) -> int:
+        if self._claimed is not None:
+            return int(self._claimed.sum())
+        if self.size or not is_able(self.ability):
+            return self.size or min(100, len(self.parts.names) // 2)
+        return int(self.sizes.chosen.idxmax())
+
+    @cached_property
+    def entrants(self) -> dict[tuple[str, int], np.ndarray]:
+        """Every circuit that is shown, by its ranking and budget."""
+        budgets = sorted({self.budget, *(n for n in self.budgets if n < len(self.parts.names))})
+        found = dict[tuple[str, int], np.ndarray]()
+        for name, scores in self.rankings.items():
+            best = self.parts.best(scores)
+            found |= {(name, n): best(n) for n in budgets}
+        return found if self._claimed is None else found | {("claimed", self.budget): self._claimed}
+
+    @property
+    def mask(self) -> np.ndarray:
+        return self.entrants[self.origin, self.budget]
+
+    @property
+    def circuit(self) -> Circuit | Neurons:
+        """The one that is audited."""
+        return self.parts.circuit(self.mask)

@@ -1,0 +1,1 @@
+"""Run circuits of edges or of neurons, and measure them."""

@@ -1,0 +1,137 @@
+"""A verdict in words: as a card, as a paragraph, and as a LaTeX table."""
+
+import math
+from dataclasses import dataclass
+from html import escape
+from itertools import chain
+from typing import NamedTuple
+
+import pandas as pd
+
+from circutils.results.checks import Check, Weight
+from circutils.stats import Estimate
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "−": "$-$"}
+)
+
+
+class Line(NamedTuple):
+    check: Check
+    estimate: Estimate
+    outcome: str
+    note: str
+
+    @property
+    def is_measured(self) -> bool:
+        return not math.isnan(self.estimate.value)
+
+    @property
+    def measured(self) -> str:
+        value, low, high = (f"{x:z.2f}".replace("-", "−") for x in self.estimate)
+        if not self.is_measured:
+            return ""
+        return f"{value} ({low} to {high})" if self.estimate.low < self.estimate.high else value
+
+    def sentence(self) -> str:
+        check, note = self.check, f" {self.note}" if self.note else ""
+        if not self.is_measured:
+            return f"It could not be tested whether {_lowered(check.claim)}.{note}"
+        if self.outcome == "supported":
+            return f"{check.claim}: {check.quantity} {self.measured}."
+        opening = (
+            check.denial
+            if self.outcome == "not supported"
+            else f"It is unclear whether {_lowered(check.claim)}"
+        )
+        return f"{opening}: the {check.quantity} is {self.measured}, and should be {check.bound}.{note}"
+
+    def advice(self) -> str:
+        is_open = self.outcome == "inconclusive" and self.is_measured
+        return "Add pairs, to narrow the intervals that cross a bound." if is_open else self.check.advice
+
+
+@dataclass(frozen=True)
+class Card:
+    headline: str
+    method: str
+    lines: list[Line]
+
+    def sections(self) -> dict[str, list[str]]:
+        lines = [line for line in self.lines if line.check.weight != Weight.CONTEXT]
+        doubts = [line for line in lines if line.outcome in ("not supported", "inconclusive")]
+        essential = [line for line in lines if line.check.weight == Weight.ESSENTIAL]
+        faults = [line for line in doubts if line in essential]
+        untested = dict[str, list[str]]()
+        for line in lines:
+            if not line.is_measured and line not in doubts:
+                untested.setdefault(line.note, []).append(_lowered(line.check.claim))
+        advice = [line.advice() for line in faults or doubts]
+        if not faults and any(
+            line.note and line.check.question > 1 and not line.is_measured for line in essential
+        ):
+            advice.insert(0, "Make the essential checks possible: see what was not tested.")
+        sections = {
+            "Why": [line.sentence() for line in faults or essential if line.is_measured],
+            "Reservations": [line.sentence() for line in doubts if line not in essential],
+            "Not tested": [f"Whether {'; '.join(claims)}. {why}".strip() for why, claims in untested.items()],
+            "What to do next": list(dict.fromkeys(advice))
+            or ["Try another corruption: a pass is about these pairs."],
+        }
+        return {title: sentences for title, sentences in sections.items() if sentences}
+
+    def text(self) -> str:
+        parts = [[f"\n{title}", *(f"- {text}" for text in texts)] for title, texts in self.sections().items()]
+        return "\n".join([self.headline, self.method, *chain(*parts)])
+
+    def html(self) -> str:
+        """Plain tags only, which an untrusted notebook keeps."""
+        parts = [f"<h3>{escape(self.headline)}</h3>", f"<p>{escape(self.method)}</p>"]
+        for title, texts in self.sections().items():
+            items = "".join(f"<li>{escape(text)}</li>" for text in texts)
+            parts.append(f"<h4>{title}</h4><ul>{items}</ul>")
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+    def page(self) -> str:
+        style = "font: 15px/1.45 system-ui, sans-serif; max-width: 48em; margin: 2em auto; padding: 0 1em"
+        head = (
+            '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Verdict</title>'
+        )
+        return f'<!doctype html>\n<html lang="en">{head}<body style="{style}">{self.html()}</body></html>'
+
+    def paragraph(self) -> str:
+        """For a paper: what held, what did not, and what was not tested."""
+        held, sentences = [], [f"{self.headline[:-1]}, in an audit with circutils.", self.method]
+        openings = {
+            "not supported": "The data do not support that",
+            "inconclusive": "It remains unclear whether",
+        }
+        for line in (line for line in self.lines if line.is_measured and line.check.weight != Weight.CONTEXT):
+            claim = f"{_lowered(line.check.claim)} ({line.check.quantity} {line.measured}"
+            if line.outcome == "supported":
+                held.append(f"{claim})")
+            else:
+                sentences.append(f"{openings[line.outcome]} {claim}; required: {line.check.bound}).")
+        if held:
+            sentences.insert(2, f"The data support that {'; '.join(held)}.")
+        if untested := [_lowered(line.check.claim) for line in self.lines if not line.is_measured]:
+            sentences.append(f"It was not tested whether {'; '.join(untested)}.")
+        return " ".join(sentences)
+
+    def latex(self) -> str:
+        """It needs the booktabs package."""
+        rows = [
+            (line.check.claim, line.check.quantity, line.measured, line.check.bound, line.outcome)
+            for line in self.lines
+        ]
+        table = pd.DataFrame(rows, columns=["Claim", "Quantity", "Measured", "Required", "Verdict"])
+        style = table.style.hide().format(lambda text: text.translate(_LATEX))
+        caption = f"{self.headline} {self.method}".translate(_LATEX)
+        columns = r"p{.27\linewidth}p{.19\linewidth}p{.14\linewidth}p{.11\linewidth}p{.11\linewidth}"
+        return style.to_latex(column_format=columns, hrules=True, caption=caption, label="tab:audit")
+
+
+def _lowered(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
