@@ -37,8 +37,11 @@ def _fused(block: Block, frame: Frame, q: Tensor, parts: list[KeysValues]) -> Te
     for past_k, past_v in past:
         k, v = torch.cat([past_k[:, 0], k], 1), torch.cat([past_v[:, 0], v], 1)
     q, k, v = (part.transpose(1, 2).to(q.dtype) for part in (q, k, v))
-    bias = frame.bias_side_by_side(block, copies).to(q.dtype)
-    z = F.scaled_dot_product_attention(q, k, v, bias, scale=block.scaling, enable_gqa=True)
+    is_causal = copies == 1 and not block.window and frame.is_causal  # then the kernel skips what is hidden
+    bias = None if is_causal else frame.bias_side_by_side(block, copies).to(q.dtype)
+    z = F.scaled_dot_product_attention(
+        q, k, v, bias, is_causal=is_causal, scale=block.scaling, enable_gqa=True
+    )
     return z.transpose(1, 2).unflatten(1, (copies, -1))
 
 

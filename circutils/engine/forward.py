@@ -83,8 +83,11 @@ class Plan:
     def linear(self, module: Any, x: Tensor, activation: Any = None) -> Tensor:
         if module not in self.base:
             return kernels.linear(module, x, activation)
-        recorded = (part[:, :, -x.shape[2] :] for part in self.base[module])
-        return kernels.activate(activation, kernels.linear_from(module, x, *recorded))
+        recorded_x, recorded_y = self._recorded(module, x)
+        return kernels.activate(activation, kernels.linear_from(module, x - recorded_x, recorded_y))
+
+    def _recorded(self, module: Any, x: Tensor) -> list[Tensor]:
+        return [part[:, :, -x.shape[2] :] for part in self.base[module]]
 
     def heads(self, block: Block, x: Tensor) -> Tensor:
         """Each head's output z, [rows, copies, columns, heads, head width]."""
@@ -149,7 +152,11 @@ class Plan:
 
     def _dense(self, block: Block, normed: Tensor) -> Tensor:
         neurons = self.tap((block.stack, block.layer, "neuron"), self.neurons(block, normed))
-        return self.linear(block.down, neurons)
+        if block.down not in self.base or neurons.requires_grad:
+            return self.linear(block.down, neurons)
+        # The widest tensor of the pass is not read again, so its difference can take its place.
+        recorded_x, recorded_y = self._recorded(block.down, neurons)
+        return kernels.linear_from(block.down, neurons.sub_(recorded_x), recorded_y)
 
     def neurons(self, block: Block, normed: Tensor) -> Tensor:
         if block.table.gate_in_up:

@@ -1,6 +1,7 @@
 """A frame: the columns that a pass computes, what each can see, and how its position enters attention."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -41,6 +42,11 @@ class Frame:
     @property
     def n_past(self) -> int:
         return self.key_positions.shape[1] - self.width
+
+    @cached_property
+    def is_causal(self) -> bool:
+        """Whether each column sees just itself and those before it: no past, padding or branches."""
+        return not self.n_past and bool((self.visible == torch.ones_like(self.visible[0]).tril()).all())
 
     def bias(self, block: Block) -> Tensor:
         """What is added to one copy's attention scores, −∞ where a key is hidden: [rows, 1 or heads, columns, keys]."""

@@ -50,8 +50,8 @@ class Between(Trace):
     def linear(self, module: Any, x: Tensor, activation: Any = None) -> Tensor:
         if module not in self.ends[0].base:
             return super().linear(module, x, activation)
-        mixed = map(self.mix, *(end.base[module] for end in self.ends), strict=True)
-        return kernels.activate(activation, kernels.linear_from(module, x, *mixed))
+        mixed_x, mixed_y = map(self.mix, *(end.base[module] for end in self.ends), strict=True)
+        return kernels.activate(activation, kernels.linear_from(module, x - mixed_x, mixed_y))
 
 
 class Detached(Trace):

@@ -64,18 +64,14 @@ def linear(module: Any, x: Tensor, activation: Any = None) -> Tensor:
     return activate(activation, matmul(x, *parameters))
 
 
-def linear_from(module: Any, x: Tensor, recorded_x: Tensor, recorded_y: Tensor) -> Tensor:
-    """`module(x)` as its recorded output plus a half-precision matmul of the difference. The module must be plain."""
+def linear_from(module: Any, difference: Tensor, recorded_y: Tensor) -> Tensor:
+    """A plain module's recorded output, plus a half-precision matmul of how its input differs from the recorded one."""
     precision, parameters = half(), weights(module)
     assert precision and parameters
-    difference, weight = (x - recorded_x).to(precision.dtype), parameters[0]
-    if x.requires_grad:
-        change = _Matmul.apply(difference, precision.weight(weight), None)
-    elif precision.packs and _uses_onednn(x):
-        packed = precision.weight(weight, packed=True)
-        change = torch.ops.mkldnn._linear_pointwise(difference, packed, None, "none", [], "")
-    else:
-        change = F.linear(difference, precision.weight(weight))
+    difference, weight = difference.to(precision.dtype), precision.weight(parameters[0])
+    change = (
+        _Matmul.apply(difference, weight, None) if difference.requires_grad else F.linear(difference, weight)
+    )
     return change.float().add_(recorded_y)
 
 

@@ -20,27 +20,23 @@ from torch import Tensor
 from circutils.errors import choose
 from circutils.models.model import Model
 
-_MOST_PACKED = 1 << 30  # bytes of a model that may have a second copy of its weights, in oneDNN's layout
-_TYPICAL_TOKENS = 512
-
 
 class Half:
     """The dtype in which differences are multiplied, with the weights that had to be converted for that."""
 
-    def __init__(self, dtype: torch.dtype, packs: bool) -> None:
-        self.dtype, self.packs = dtype, packs
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
         self._converted: dict[object, tuple[Tensor, Tensor]] = {}
 
-    def weight(self, weight: Tensor, packed: bool = False) -> Tensor:
-        """In this dtype, and if `packed` in the layout that oneDNN would otherwise make at every matmul."""
-        if weight.dtype == self.dtype and not packed:
+    def weight(self, weight: Tensor) -> Tensor:
+        if weight.dtype == self.dtype:
             return weight
-        key = (weight.data_ptr(), weight.shape, weight.stride(), packed)
+        key = (weight.data_ptr(), weight.shape, weight.stride())
         if key not in self._converted:
-            converted = weight.to(self.dtype)
-            if packed:
-                converted = torch.ops.mkldnn._reorder_linear_weight(converted, _TYPICAL_TOKENS)
-            self._converted[key] = weight, converted  # holding the weight keeps its address its own
+            self._converted[key] = (
+                weight,
+                weight.to(self.dtype),
+            )  # holding the weight keeps its address its own
         return self._converted[key][1]
 
 
@@ -58,8 +54,7 @@ def differences(model: Model) -> Iterator[None]:
     """Choose the fastest right way to multiply this model's differences, for the length of one method."""
     dtype = _asked.get() if model.dtype == torch.float32 else _native_half(model)
     use_half = dtype in (torch.bfloat16, torch.float16) and not model.translates
-    packs = torch.cpu._is_avx512_bf16_supported() and model.weight_bytes < _MOST_PACKED
-    with _half.set(Half(dtype, packs) if dtype and use_half else None), autocast(model, torch.float32):
+    with _half.set(Half(dtype) if dtype and use_half else None), autocast(model, torch.float32):
         yield
 
 

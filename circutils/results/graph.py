@@ -115,6 +115,12 @@ class Graph:
     def empty(self) -> np.ndarray:
         return np.zeros((len(self.destinations), len(self.sources)), dtype=bool)
 
+    def matrix(self, flags: np.ndarray) -> np.ndarray:
+        """From a flag for each edge, in the order of `index`."""
+        mask = self.empty()
+        mask[self.edges] = flags
+        return mask
+
     def names(self, mask: np.ndarray) -> list[str]:
         return [f"{self.sources[u]}->{self.destinations[v]}" for v, u in np.argwhere(mask).tolist()]
 

@@ -53,13 +53,6 @@ def test_mixed_precision_follows_the_same_rule(model):
     assert max(errors.values()) < 0.04 and errors["patch"] > 1e-5
 
 
-def test_packed_weights_give_the_same_effects_as_plain_ones(model, monkeypatch):
-    with cu.mixed_precision(model, "bfloat16"):
-        packed = JOBS["patch"](model)
-        monkeypatch.setattr(precision, "_MOST_PACKED", 0)
-        assert error(packed, JOBS["patch"](model)) < 0.01
-
-
 def test_a_callers_autocast_changes_nothing(model):
     exact = JOBS["patch"](model)
     with torch.autocast("cpu", torch.bfloat16):

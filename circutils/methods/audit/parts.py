@@ -66,9 +66,7 @@ class Edges(Parts):
         self.names = self.graph.index
 
     def circuit(self, mask: np.ndarray) -> Circuit:
-        matrix = self.graph.empty()
-        matrix[self.graph.edges] = mask
-        return Circuit(matrix, self.graph, self.model.name)
+        return Circuit(self.graph.matrix(mask), self.graph, self.model.name)
 
     def attribute(self, pairs: pd.DataFrame) -> Scores:
         return attribute_edges(self.model, pairs, metric=self.metric, per="pair")

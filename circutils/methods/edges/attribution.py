@@ -12,7 +12,6 @@ through its weights and the norm's Jacobian.
 import math
 from dataclasses import replace
 from itertools import batched
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,13 +27,14 @@ from circutils.engine.recording import Recording, Wanted, record_run
 from circutils.engine.tracing import Between, Trace
 from circutils.errors import InputError, choose, unknown
 from circutils.io.tables import Table
+from circutils.methods.edges.head_gradients import HeadGradients
 from circutils.methods.edges.states import State, read_point, state_of
 from circutils.methods.edges.tasks import Task
 from circutils.models import memory
 from circutils.models.kernels import contract
 from circutils.models.model import Model
 from circutils.models.precision import half
-from circutils.models.wiring import Wiring, centred, gain, inverse_scale, like
+from circutils.models.wiring import centred
 from circutils.results.graph import INPUT, Stage
 from circutils.results.scores import MAX_SCORES, Scores
 
@@ -122,42 +122,7 @@ class _Scratch:
         return self.space[: math.prod(shape)].view(shape)
 
 
-class _HeadGradients(NamedTuple):
-    """With x̂ = x / σ and q = W (gain ⊙ x̂) + q₀, the gradient at q's input is gain ⊙ Wᵀ dq / σ − x̂ · along."""
-
-    dqkv: Tensor  # [inputs, tokens, head width]: dq / σ, summed over steps
-    along: Tensor  # [tokens, inputs, steps]: dq · (q − q₀) / (σ · width)
-    normed: Tensor  # [tokens, steps, width]: x̂
-
-    @classmethod
-    def of(cls, wiring: Wiring, x: Tensor, qkv: Tensor, dqkv: Tensor) -> _HeadGradients:
-        """From tensors [tokens, steps, ...]."""
-        norm = wiring.block.attention_norm
-        x = centred(norm, x)
-        scale = inverse_scale(norm, x)
-        dqkv = dqkv * scale[..., None]
-        along = (dqkv * (qkv - wiring.at_zero)).sum(-1).mT / x.shape[-1]
-        return cls(dqkv.sum(1).transpose(0, 1), along, x * scale)
-
-    def plus(self, other: _HeadGradients) -> _HeadGradients:
-        along, normed = torch.cat([self.along, other.along], 2), torch.cat([self.normed, other.normed], 1)
-        return _HeadGradients(self.dqkv + other.dqkv, along, normed)
-
-    def write(self, wiring: Wiring, out: Tensor) -> None:
-        """Put the gradient at each q, k and v input in `out`, [inputs, tokens, width]."""
-        g = out.to(self.dqkv.device)
-        sizes = [len(matrices) for matrices, _ in wiring.reads]
-        for (matrices, _), part, own in zip(
-            wiring.reads, self.dqkv.to(g).split(sizes), g.split(sizes), strict=True
-        ):
-            torch.bmm(part, like(matrices, g).mT, out=own)
-        g *= gain(wiring.model, wiring.block.attention_norm).to(g)
-        for along, normed in zip(self.along.to(g).unbind(2), self.normed.to(g).unbind(1), strict=True):
-            g.addcmul_(along.T[..., None], normed, value=-1)
-        out.copy_(g)
-
-
-type _Gradients = tuple[dict[Stage, _HeadGradients], dict[Stage, Tensor]]  # the others' are [tokens, width]
+type _Gradients = tuple[dict[Stage, HeadGradients], dict[Stage, Tensor]]  # the others' are [tokens, width]
 
 
 class _Batch:
@@ -191,7 +156,7 @@ class _Batch:
     def _along_path(self, run: Recording, clean: State, alphas: tuple[float, ...]) -> _Gradients:
         """Summed over these steps, as many at once as a backward pass holds."""
         at_once = max(1, memory.backward_tokens(self.task.model) // self.frame.positions.numel())
-        heads, others = dict[Stage, _HeadGradients](), dict[Stage, Tensor]()
+        heads, others = dict[Stage, HeadGradients](), dict[Stage, Tensor]()
         for some in batched(alphas, at_once, strict=False):
             trace = Between(self.frame, (self.corrupt_run, run), torch.tensor(some), self.task.points)
             last = trace.run(trace.mix(self.corrupt.written[INPUT], clean.written[INPUT]))
@@ -223,20 +188,31 @@ class _Batch:
             if stage.kind == "heads":
                 x = by_token([trace.values[read_point(stage)]])[:, :, 0]
                 qkv = by_token([trace.values[point] for point in own])
-                heads[stage] = _HeadGradients.of(self.task.wirings[stage.layer], x, qkv, gradient)
+                heads[stage] = HeadGradients.of(self.task.wirings[stage.layer], x, qkv, gradient)
             else:
                 others[stage] = gradient.sum(1)[:, 0]
         return heads, others
 
     def _scores(self, clean: State, gradients: _Gradients, together: bool, scratch: _Scratch) -> Tensor:
+        """A few tokens at a time, since every source's output is laid out for them."""
+        n_rows, n_columns = self.frame.positions.shape
+        step = max(1, self.task.source_tokens // 2)
+        if not together:
+            step = max(1, step // n_columns) * n_columns
+        pieces = [slice(start, start + step) for start in range(0, n_rows * n_columns, step)]
+        found = torch.cat([self._scores_at(tokens, clean, gradients, together, scratch) for tokens in pieces])
+        return found.sum(0, keepdim=True) if together else found
+
+    def _scores_at(
+        self, tokens: slice, clean: State, gradients: _Gradients, together: bool, scratch: _Scratch
+    ) -> Tensor:
         graph, wirings, (heads, others) = self.graph, self.task.wirings, gradients
-        embedding = clean.written[INPUT]
-        n_rows = 1 if together else len(embedding)
-        shape = embedding.flatten(0, 2).shape
+        embedding = clean.written[INPUT].flatten(0, 2)[tokens]
+        n_rows, shape = 1 if together else len(embedding) // self.frame.width, embedding.shape
         space = scratch.take(embedding.device, len(graph.sources) + 1 + graph.head_inputs, *shape)
         deltas, into_mlp, into_next = space.split([len(graph.sources), 1, graph.head_inputs])
         for stage, value in clean.written.items():
-            delta = value - self.corrupt.written[stage]
+            delta = value.flatten(0, 2)[tokens] - self.corrupt.written[stage].flatten(0, 2)[tokens]
             if stage.kind == "heads":
                 delta = wirings[stage.layer].heads.outputs(delta.to(space.dtype))
             # Under LayerNorm, every destination ignores the mean.
@@ -248,11 +224,11 @@ class _Batch:
             reads = graph.reads(stage)
             inputs = space[len(deltas) + 1 :][: reads.stop - reads.start]
             if stage.kind == "heads":
-                heads[stage].write(wirings[stage.layer], into_next)
+                heads[stage].at(tokens).write(wirings[stage.layer], into_next)
             else:
-                into_next[0] = others[stage]
+                into_next[0] = others[stage][tokens]
             if stage.layer:
-                into_mlp[0] = others[Stage(stage.layer - 1, "mlp")]
+                into_mlp[0] = others[Stage(stage.layer - 1, "mlp")][tokens]
                 reads, inputs = slice(reads.start - 1, reads.stop), space[len(deltas) :][: 1 + len(inputs)]
             upstream = deltas[graph.upstream(stage)]
             exists = torch.from_numpy(graph.edges[reads, : len(upstream)])

@@ -25,8 +25,9 @@ def balanced(
     if n_fixed >= len(order):
         return order
     sizes = np.geomspace(n_fixed, len(order), _MEASURED + 1).round().astype(int)
+    masks = [task.graph.prune(task.graph.matrix(np.argsort(order) < size)) for size in sizes[:-1]]
     (runs,) = run_circuits(
-        task.model, pairs, [_first(task, order, size) for size in sizes[:-1]], [task.metric]
+        task.model, pairs, [Circuit(mask, task.graph, "") for mask in masks], [task.metric]
     )
     shortfalls = [*(runs.full - runs.values).mean(1), 0]
     effects = effects[order]
@@ -42,9 +43,3 @@ def balanced(
         merged.append(wanted.popleft())
         total += effects[merged[-1]]
     return order[merged]
-
-
-def _first(task: Task, order: np.ndarray, size: int) -> Circuit:
-    mask = task.graph.empty()
-    mask[task.graph.edges] = np.argsort(order) < size
-    return Circuit(mask, task.graph, task.model.name).prune()

@@ -24,19 +24,19 @@ from circutils.engine.progress import progress
 from circutils.errors import InputError
 from circutils.io.tables import Table
 from circutils.methods.activations import measure
-from circutils.methods.circuits.evaluation import evaluate_circuits
 from circutils.methods.edges.attribution import attribute_edges
 from circutils.methods.edges.balancing import balanced
 from circutils.methods.edges.minibatches import BATCH_SIZE, Minibatches
+from circutils.methods.edges.polishing import polished
 from circutils.methods.edges.selection import Ranking
 from circutils.methods.edges.tasks import Task
 from circutils.models.model import Model
 from circutils.results.circuits import Circuit, expect_shape
 from circutils.results.scores import MAX_SCORES, Scores
 
-_STEPS, _SNAPSHOTS = 600, 8
-_START_PAIRS, _CHECKED_PAIRS = 96, 192  # for the first ranking, and for runs of whole circuits
-_TEMPERATURE, _LEARNING_RATE, _HUBER = 1.0, 0.6, 0.15
+_STEPS = 400
+_START_PAIRS, _CHECKED_PAIRS = 96, 192  # for the first ranking, and for balancing
+_TEMPERATURE, _LEARNING_RATE, _HUBER = 0.5, 0.25, 0.25
 
 
 def learn_edges(
@@ -60,7 +60,7 @@ def learn_edges(
     """
     task = Task(model, pairs, metric, unequal)
     start = _start(task, sizes, steps, start, seed)
-    learned = _train(task, start, sizes, steps, batch_size, seed)[0]
+    learned = _train(task, start, sizes, steps, batch_size, seed)
     head = _ranking(start, learned).connected().order[: sizes[1]]
     tail = Ranking(start.unsigned()).order
     order = np.concatenate([head, tail[~np.isin(tail, head)]])
@@ -81,6 +81,7 @@ def learn_circuit(
     size: int = 100,
     *,
     steps: int = _STEPS,
+    start: Scores | None = None,
     metric: MetricLike = "logit_diff",
     unequal: str = "refuse",
     batch_size: int = BATCH_SIZE,
@@ -88,17 +89,14 @@ def learn_circuit(
 ) -> Circuit:
     """A pruned circuit of at most `size` edges, learned on these pairs as in `learn_edges`.
 
-    One edge at the cut can move a small circuit's faithfulness by a tenth. So the circuits of several late steps
-    are run on some of these same pairs, and the one with the least per-pair and mean error is returned.
+    One edge at the cut can move a small circuit's faithfulness by a tenth. So single edges are then swapped for others,
+    where that lowers the per-pair and the mean error on some of these same pairs. With a learned ranking as `start`
+    and no `steps`, that is all it does.
     """
-    task, sizes = Task(model, pairs, metric, unequal), (max(1, size // 2), max(1, 2 * size))
-    start = _start(task, sizes, steps, None, seed)
-    candidates = _train(task, start, sizes, steps, batch_size, seed)
-    circuits = [_ranking(start, scores).connected().circuit(size) for scores in candidates]
-    found = evaluate_circuits(
-        model, _sample(task, _CHECKED_PAIRS, seed), dict(enumerate(circuits)), metric=metric
-    )
-    return circuits[(found.error + 2 * (found.value - 1).abs()).fillna(np.inf).argmin()]
+    task, sizes = Task(model, pairs, metric, unequal), (max(1, size // 3), max(1, 4 * size))
+    start = _start(task, sizes, steps, start, seed)
+    circuit = _ranking(start, _train(task, start, sizes, steps, batch_size, seed)).connected().circuit(size)
+    return polished(task, circuit, seed)
 
 
 def _start(task: Task, sizes: tuple[int, int], steps: int, start: Scores | None, seed: int) -> Scores:
@@ -121,16 +119,15 @@ def _ranking(start: Scores, scores: Tensor) -> Ranking:
 
 def _train(
     task: Task, start: Scores, sizes: tuple[int, int], steps: int, batch_size: int, seed: int
-) -> list[Tensor]:
-    """The mean of the scores over the second half of learning, and then the scores at a few of those steps."""
+) -> Tensor:
+    """The mean of the scores over the second half of learning."""
     rng, ranks = np.random.default_rng(seed), np.argsort(Ranking(start.unsigned()).order)
     scores = -torch.from_numpy(1 + ranks).float().log()
     optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
     n_mobile = min(
         round(3 * math.sqrt(sizes[0] * sizes[1])), len(scores)
     )  # edges that move at half speed or more
-    late, kept_at = torch.zeros_like(scores), np.linspace(steps // 2, steps - 1, _SNAPSHOTS, dtype=int)
-    snapshots = []
+    late = torch.zeros_like(scores)
     with reading(task.model, task.examples):
         minibatches, gap = Minibatches(task, batch_size), _gap(task, seed)
         for step in progress(range(steps), "step"):
@@ -149,15 +146,12 @@ def _train(
             }
             optimiser.step()
             late += scores * (step >= steps // 2)
-            snapshots += [scores.clone()] if step in kept_at else []
-    return [late / (steps - steps // 2) if steps else scores, *snapshots]
+    return late / (steps - steps // 2) if steps else scores
 
 
 def _costs(minibatches: Minibatches, parts: list[tuple[int, ...]], is_in: Tensor, gap: float) -> Tensor:
     """For each edge, the batch's mean loss with it, less that without it."""
-    graph, total = minibatches.task.graph, torch.zeros(len(is_in))
-    mask = graph.empty()
-    mask[graph.edges] = is_in.numpy()
+    mask, total = minibatches.task.graph.matrix(is_in.numpy()), torch.zeros(len(is_in))
     for rows in parts:
         distance, slopes = (x / gap for x in minibatches.linearised(rows, mask))
         half_way = distance + slopes * (0.5 - is_in.float())

@@ -30,8 +30,12 @@ class Minibatches:
         )
         self.batches = np.array_split(order, math.ceil(len(order) / row_limit(batch_size, BATCH_SIZE)))
 
-    def draw(self, rng: np.random.Generator) -> list[tuple[int, ...]]:
-        rows = self.batches[rng.integers(len(self.batches))].tolist()
+    def draw(self, rng: np.random.Generator, n_batches: int = 1) -> list[tuple[int, ...]]:
+        """The parts of so many different batches, or of all."""
+        chosen = rng.permutation(len(self.batches))[:n_batches]
+        return [part for at in chosen for part in self._parts(self.batches[at].tolist())]
+
+    def _parts(self, rows: list[int]) -> list[tuple[int, ...]]:
         longest = max(self.task.recomputed[row] + read_columns(self.task.examples[row]) for row in rows)
         most_tokens = min(memory.backward_tokens(self.task.model), self.task.source_tokens)
         return list(batched(rows, max(1, most_tokens // longest), strict=False))
@@ -52,14 +56,19 @@ class Minibatches:
             self.kept[rows], self.room = (paired, torch.from_numpy(full)), self.room - size
         return paired, torch.from_numpy(full)
 
+    def distances(self, rows: tuple[int, ...], mask: np.ndarray, soft: Tensor | None = None) -> Tensor:
+        """The circuit's metric less the full model's: [rows, 1]."""
+        paired, full = self.get(rows)
+        last = run_circuit(self.task, paired, mask, soft)
+        return self.task.metric.compute(paired.readout.with_residual(last)).cpu() - full
+
     @torch.enable_grad()
     def linearised(self, rows: tuple[int, ...], mask: np.ndarray) -> tuple[Tensor, Tensor]:
-        """How far the circuit's metric is from the full model's, [rows, 1], and its slope in each edge, [rows, edges]."""
-        task, (paired, full) = self.task, self.get(rows)
+        """The `distances`, and their slopes in each edge: [rows, edges]."""
         soft = torch.from_numpy(mask).float().repeat(len(rows), 1, 1).requires_grad_()
-        value = task.metric.compute(paired.readout.with_residual(run_circuit(task, paired, mask, soft)))
-        (slopes,) = task.gradient_of(value.sum(), [soft])
-        return value.detach().cpu() - full, slopes[:, torch.from_numpy(task.graph.edges)]
+        distances = self.distances(rows, mask, soft)
+        (slopes,) = self.task.gradient_of(distances.sum(), [soft])
+        return distances.detach(), slopes[:, torch.from_numpy(self.task.graph.edges)]
 
 
 def _size(paired: Paired) -> int:
