@@ -41,11 +41,9 @@ class Line(NamedTuple):
             return f"It could not be tested whether {_lowered(check.claim)}.{note}"
         if self.outcome == "supported":
             return f"{check.claim}: {check.quantity} {self.measured}."
-        opening = (
-            check.denial
-            if self.outcome == "not supported"
-            else f"It is unclear whether {_lowered(check.claim)}"
-        )
+        opening = check.denial
+        if self.outcome == "inconclusive":
+            opening = f"It is unclear whether {_lowered(check.claim)}"
         return f"{opening}: the {check.quantity} is {self.measured}, and should be {check.bound}.{note}"
 
     def advice(self) -> str:
@@ -69,9 +67,7 @@ class Card:
             if not line.is_measured and line not in doubts:
                 untested.setdefault(line.note, []).append(_lowered(line.check.claim))
         advice = [line.advice() for line in faults or doubts]
-        if not faults and any(
-            line.note and line.check.question > 1 and not line.is_measured for line in essential
-        ):
+        if not faults and not all(line.is_measured for line in essential if line.check.question > 1):
             advice.insert(0, "Make the essential checks possible: see what was not tested.")
         sections = {
             "Why": [line.sentence() for line in faults or essential if line.is_measured],

@@ -97,7 +97,9 @@ class Audit(Measurements):
         }
         if "groups" in overlaps.index:
             shares = overlaps.value["groups"] / overlaps.loc["ceiling for groups", ["value", "high", "low"]]
-            found["groups"] = Finding(Estimate(*shares))
+            found["groups"] = Finding(
+                Estimate(*shares), "" if shares.notna().all() else "Its effects are too noisy."
+            )
         if len(self.groups) > 1:
             found["worst group"] = _finding(
                 self.groups.min(), f"That group is {self.groups.value.idxmin()!r}."

@@ -23,6 +23,7 @@ from circutils.results.circuit_files import read_circuit
 from circutils.results.circuits import Circuit, Neurons
 from circutils.results.scores import Scores
 from circutils.results.verdicts import Finding
+from circutils.stats import balanced
 
 _FEWEST_PROMPTS = 10
 _RANKED_ON, _SIZED_ON = 96, 64  # prompts
@@ -52,29 +53,31 @@ class Case:
         if self.claimed is None:
             self.parts = KINDS[self.kind](self.model, self.metric)
         else:
-            self.parts, self._claimed = parts_of(
-                self.model, self.metric, read_circuit(self.model, self.claimed)
-            )
-        if not 0 <= self.size <= len(self.parts.names):
+            circuit = read_circuit(self.model, self.claimed)
+            self.parts, self._claimed = parts_of(self.model, self.metric, circuit)
+        if min(self.size, self.learn_steps) < 0 or min(self.n_pairs, self.n_exact, self.n_controls) < 1:
             raise InputError(
-                f"The model has {len(self.parts.names):,} {self.parts.kind}: give a size up to that."
+                "size and learn_steps must be 0 or more, and the numbers of pairs and controls 1 or more."
             )
+        self.size = min(self.size, len(self.parts.names))
         table = read_pairs(self.pairs)
         self.tokens = preflight(self.model, table).rename_axis("row")
-        table = table.assign(group=self.tokens.group.fillna("none"))
-        usable = table[self.tokens.aligned & (table.clean != table.corrupt)]
-        usable = usable.drop_duplicates(
-            usable.columns.intersection(["clean", "corrupt", "answer", "distractor"])
-        )
-        self.usable = usable.sample(frac=1, random_state=self.seed)[: self.n_pairs]
-        if (n_prompts := self.usable.clean.nunique()) < _FEWEST_PROMPTS:
-            raise InputError(
-                f"Only {n_prompts} distinct clean prompts have another corrupt prompt of equal length: an audit needs "
-                f"{_FEWEST_PROMPTS} to run, and 100 for a verdict."
-            )
+        self.usable = self._usable(table.assign(group=self.tokens.group.fillna("none")))
         self.discovery, self.held_out = split_pairs(
             self.usable, fraction=0.8, by_group=self.by_group, seed=self.seed
         )
+
+    def _usable(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Up to `n_pairs` different pairs of equal length, with as many clean prompts as possible."""
+        scored = table.columns.intersection(["clean", "corrupt", "answer", "distractor"])
+        rows = table[self.tokens.aligned & (table.clean != table.corrupt)].drop_duplicates(scored)
+        rows = balanced(rows, "clean", self.n_pairs, seed=self.seed)
+        if rows.clean.nunique() < _FEWEST_PROMPTS:
+            raise InputError(
+                f"Only {rows.clean.nunique()} distinct clean prompts have a different corrupt one of equal length: "
+                f"an audit needs {_FEWEST_PROMPTS} to run, and 100 for a verdict."
+            )
+        return rows
 
     @cached_property
     def ability(self) -> dict[str, Finding]:

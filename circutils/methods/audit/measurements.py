@@ -39,12 +39,11 @@ class Measurements(Case):
         """By budget and kind of control."""
         found = dict[tuple[int, str], list[np.ndarray]]()
         for (ranking, budget), mask in self.entrants.items():
+            if ranking != self.origin:
+                continue
             count = max(self.n_controls, _FEWEST_CONTROLS) if budget == self.budget else self.n_controls
-            if ranking == self.origin:
-                found[budget, "circuit"] = [mask]
-                found |= {
-                    (budget, kind): own for kind, own in self.parts.controls(mask, count, self.seed).items()
-                }
+            drawn = {"circuit": [mask]} | self.parts.controls(mask, count, self.seed)
+            found |= {(budget, kind): own for kind, own in drawn.items()}
         return found
 
     @cached_property
@@ -63,7 +62,7 @@ class Measurements(Case):
             return pd.DataFrame(index=pd.Index([], name="without"), columns=Estimate._fields, dtype=float)
         own, theirs = [self.mask & ~other for other in controls], [other & ~self.mask for other in controls]
         runs = self.parts.run(self.held_out, [~mask for mask in (*own, *theirs)])
-        # No neurons is not yet the corrupt run, and they could carry only a little of the prompts' gap.
+        # Shares are of the gap between the prompts, of which all neurons together may carry little.
         runs = replace(runs, empty=measure(self.model, self.held_out, self.metric, side="corrupt").to_numpy())
         lost, by_chance = (runs.full - values.mean(0) for values in np.split(runs.values, 2))
         amounts = {
@@ -112,21 +111,16 @@ class Measurements(Case):
         if self.origin == "claimed":
             return np.nan
         scores = self.attribute(self.held_out)
-        scores = (
-            self.learn(self.held_out, scores, self.seed + 1)
-            if self.origin == "learned"
-            else scores.unsigned()
-        )
-        again = self.parts.best(scores)(self.budget)
+        if self.origin == "learned":
+            scores = self.learn(self.held_out, scores, self.seed + 1)
+        again = self.parts.best(scores.unsigned())(self.budget)
         return float((again & self.mask).sum() / max(1, (again | self.mask).sum()))
 
     @cached_property
     def groups(self) -> pd.DataFrame:
         """Held-out faithfulness in each group of four or more prompts."""
-        runs, counts = (
-            self.parts.run(self.held_out, [self.mask]),
-            self.held_out.groupby("group").clean.nunique(),
-        )
+        runs = self.parts.run(self.held_out, [self.mask])
+        counts = self.held_out.groupby("group").clean.nunique()
         names = counts.index[counts >= stability.SMALLEST_GROUP]
         rows = [_faithfulness(runs.only((self.held_out.group == name).to_numpy())) for name in names]
         return pd.DataFrame(rows, names, Estimate._fields, dtype=float)
@@ -136,13 +130,9 @@ class Measurements(Case):
         """A metric that had no say in the circuit."""
         if not as_metric(self.metric).needs_clean:
             return "kl"
-        return (
-            "logit_diff"
-            if "distractor" in self.held_out
-            else "log_prob"
-            if "answer" in self.held_out
-            else None
-        )
+        if "distractor" in self.held_out:
+            return "logit_diff"
+        return "log_prob" if "answer" in self.held_out else None
 
     @cached_property
     def robustness(self) -> pd.DataFrame:
@@ -151,7 +141,10 @@ class Measurements(Case):
         runs = {"no change": self.parts.run(pairs, [self.mask])}
         if self.other_measure:
             (runs["other measure"],) = run_circuits(self.model, pairs, [self.circuit], [self.other_measure])
-        runs["reversed"] = self.parts.run(trimming.swapped(pairs), [self.mask])
+        backward = self.parts.run(trimming.swapped(pairs), [self.mask])
+        runs["reversed"] = replace(
+            backward, prompts=runs["no change"].prompts
+        )  # corrupt prompts may be shared
         if not isinstance(self.circuit, Neurons):
             lengths = self.tokens.clean_tokens[pairs.index]
             alike = pairs[pairs.corrupt.groupby(lengths).transform("nunique") >= _FEWEST_FOR_A_MEAN]

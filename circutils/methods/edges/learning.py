@@ -37,6 +37,7 @@ from circutils.results.scores import MAX_SCORES, Scores
 _STEPS = 400
 _START_PAIRS, _CHECKED_PAIRS = 96, 192  # for the first ranking, and for balancing
 _TEMPERATURE, _LEARNING_RATE, _HUBER = 0.5, 0.25, 0.25
+_MOBILE = 3  # times the typical size: how many edges move at half of Adam's speed or more
 
 
 def learn_edges(
@@ -124,9 +125,7 @@ def _train(
     rng, ranks = np.random.default_rng(seed), np.argsort(Ranking(start.unsigned()).order)
     scores = -torch.from_numpy(1 + ranks).float().log()
     optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
-    n_mobile = min(
-        round(3 * math.sqrt(sizes[0] * sizes[1])), len(scores)
-    )  # edges that move at half speed or more
+    n_mobile = min(round(_MOBILE * math.sqrt(sizes[0] * sizes[1])), len(scores))
     late = torch.zeros_like(scores)
     with reading(task.model, task.examples):
         minibatches, gap = Minibatches(task, batch_size), _gap(task, seed)
@@ -137,9 +136,8 @@ def _train(
             costs = _costs(minibatches, minibatches.draw(rng), is_in, gap)
             gate = torch.sigmoid((scores - best.values[-2:].mean()) / _TEMPERATURE)
             nearness = gate * (1 - gate)
-            scores.grad = nearness * (
-                costs - (nearness * costs).sum() / nearness.sum()
-            )  # a common shift is idle
+            common = (nearness * costs).sum() / nearness.sum()  # which would move all scores together
+            scores.grad = nearness * (costs - common)
             optimiser.param_groups[0] |= {
                 "lr": _LEARNING_RATE * (1 - step / steps),
                 "eps": _typical_gradient(optimiser, scores, step, n_mobile),

@@ -55,7 +55,7 @@ def run_circuit(task: Task, paired: Paired, mask: np.ndarray, soft: Tensor | Non
         # An edge between untouched nodes has no gradient, unless a norm of the heads' sum ties them together.
         nodes = graph.reached_by(mask) | mask.any(0) | bool(task.model.architecture.attention_post_norm)
         return _from_absent(_Edges(task, paired, soft, graph.inputs_of(nodes), nodes))
-    if missing.sum() < mask.sum():
+    if missing.sum() < mask.sum() and paired.clean.streams:  # the learner does not keep the clean run
         return _from_clean(
             _Edges(task, paired, -torch.from_numpy(missing[None]).float(), missing.any(1), missing.any(0))
         )
