@@ -28,23 +28,26 @@ class Line(NamedTuple):
     def is_measured(self) -> bool:
         return not math.isnan(self.estimate.value)
 
-    @property
-    def measured(self) -> str:
+    def measured(self, brackets: str = "()") -> str:
         value, low, high = (f"{x:z.2f}".replace("-", "−") for x in self.estimate)
         if not self.is_measured:
             return ""
-        return f"{value} ({low} to {high})" if self.estimate.low < self.estimate.high else value
+        return (
+            f"{value} {brackets[0]}{low} to {high}{brackets[1]}"
+            if self.estimate.low < self.estimate.high
+            else value
+        )
 
     def sentence(self) -> str:
         check, note = self.check, f" {self.note}" if self.note else ""
         if not self.is_measured:
             return f"It could not be tested whether {_lowered(check.claim)}.{note}"
         if self.outcome == "supported":
-            return f"{check.claim}: {check.quantity} {self.measured}."
+            return f"{check.claim}: {check.quantity} {self.measured()}."
         opening = check.denial
         if self.outcome == "inconclusive":
             opening = f"It is unclear whether {_lowered(check.claim)}"
-        return f"{opening}: the {check.quantity} is {self.measured}, and should be {check.bound}.{note}"
+        return f"{opening}: the {check.quantity} is {self.measured()}, and should be {check.bound}.{note}"
 
     def advice(self) -> str:
         is_open = self.outcome == "inconclusive" and self.is_measured
@@ -105,7 +108,7 @@ class Card:
             "inconclusive": "It remains unclear whether",
         }
         for line in (line for line in self.lines if line.is_measured and line.check.weight != Weight.CONTEXT):
-            claim = f"{_lowered(line.check.claim)} ({line.check.quantity} {line.measured}"
+            claim = f"{_lowered(line.check.claim)} ({line.check.quantity} {line.measured('[]')}"
             if line.outcome == "supported":
                 held.append(f"{claim})")
             else:
@@ -119,7 +122,7 @@ class Card:
     def latex(self) -> str:
         """It needs the booktabs package."""
         rows = [
-            (line.check.claim, line.check.quantity, line.measured, line.check.bound, line.outcome)
+            (line.check.claim, line.check.quantity, line.measured(), line.check.bound, line.outcome)
             for line in self.lines
         ]
         table = pd.DataFrame(rows, columns=["Claim", "Quantity", "Measured", "Required", "Verdict"])
