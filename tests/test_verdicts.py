@@ -75,7 +75,7 @@ def test_the_wording_of_a_claim_has_no_say(monkeypatch):
 
 def test_the_card_names_reservations_gaps_and_next_steps():
     sections = verdict(minimal="fails", groups="untested", reversed="straddles").card.sections()
-    assert list(sections) == ["Why", "Reservations", "Not tested", "What to do next"]
+    assert list(sections) == ["Why", "Reservations", "Also holds", "Not tested", "What to do next"]
     assert [text.split(":")[0] for text in sections["Reservations"]] == [
         "It is padded",
         "It is unclear whether it holds with clean and corrupt swapped",
@@ -94,3 +94,9 @@ def test_saved_files_keep_their_form_and_users_text_stays_text(tmp_path):
     assert "<script" not in page and page.count("&lt;script&gt;") == 2
     assert "do not support that it is minimal" in paragraph and paragraph.count("\n") == 1
     assert r"50\% of \$x\_1\$ \& \textbackslash{}input\{a\}" in latex and latex.isascii()
+
+
+def test_a_card_that_is_not_settled_says_what_is_missing():
+    sections = verdict(accuracy="untested", gap="untested", estimates_of_edges="fails").card.sections()
+    assert sections["Why"] == ["Essential checks could not be made.", "No reason."]
+    assert "disagree" in sections["About the search"][0]

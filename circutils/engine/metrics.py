@@ -192,4 +192,4 @@ def as_metric(metric: MetricLike) -> Metric:
             )
         return values.float().view(rows, copies)
 
-    return Metric(getattr(metric, "__name__", "metric").replace("<lambda>", "metric"), compute)
+    return Metric(getattr(metric, "__name__", "<lambda>").replace("<lambda>", "your metric"), compute)

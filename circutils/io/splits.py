@@ -35,14 +35,24 @@ def split_pairs(
         units = by_prompt
 
     units, distinct = pd.factorize(units)
-    count = min(max(round(fraction * len(distinct)), 1), len(distinct) - 1)
-    is_first = np.random.default_rng(seed).permutation(len(distinct))[units] < count
+    sizes = pd.Series(clean).groupby(units).nunique().to_numpy()
+    is_first = _chosen(sizes, fraction, seed)[units]
     first = table[is_first & ~np.isin(corrupt, clean[~is_first])]
     if first.empty or not 0 < fraction < 1:
         raise InputError(
-            f"A {fraction:.0%} split of {len(distinct)} distinct prompts or groups leaves a side empty."
+            f"Taking {fraction:.0%} of {len(distinct)} distinct prompts or groups leaves a side empty."
         )
     return first, table[~is_first]
+
+
+def _chosen(sizes: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Random units, but never all, whose sizes add up to about this fraction."""
+    ranks, wanted = np.random.default_rng(seed).permutation(len(sizes)), round(fraction * sizes.sum())
+    cuts = []
+    for order in (ranks, len(ranks) - 1 - ranks):  # a large unit may only fit from the other end
+        count = np.abs(sizes[np.argsort(order)].cumsum() - wanted).argmin() + 1
+        cuts.append(order < min(count, len(sizes) - 1))
+    return min(cuts, key=lambda cut: abs(sizes[cut].sum() - wanted))
 
 
 def _linked(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -28,6 +28,10 @@ class Line(NamedTuple):
     def is_measured(self) -> bool:
         return not math.isnan(self.estimate.value)
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.outcome in ("not supported", "inconclusive")
+
     def measured(self, brackets: str = "()") -> str:
         value, low, high = (f"{x:z.2f}".replace("-", "−") for x in self.estimate)
         if not self.is_measured:
@@ -62,20 +66,28 @@ class Card:
 
     def sections(self) -> dict[str, list[str]]:
         lines = [line for line in self.lines if line.check.weight != Weight.CONTEXT]
-        doubts = [line for line in lines if line.outcome in ("not supported", "inconclusive")]
         essential = [line for line in lines if line.check.weight == Weight.ESSENTIAL]
-        faults = [line for line in doubts if line in essential]
-        untested = dict[str, list[str]]()
-        for line in lines:
-            if not line.is_measured and line not in doubts:
-                untested.setdefault(line.note, []).append(_lowered(line.check.claim))
+        doubts = [line for line in lines if line.is_in_doubt]
+        faults = [line for line in essential if line.is_in_doubt]
+        # One of the first question's two checks is enough.
+        is_able = any(line.is_measured for line in essential if line.check.question == 1)
+        blocked = [
+            line for line in essential if not line.is_measured and (line.check.question > 1 or not is_able)
+        ]
+        why = [line.sentence() for line in faults or essential if line.is_measured]
         advice = [line.advice() for line in faults or doubts]
-        if not faults and not all(line.is_measured for line in essential if line.check.question > 1):
-            advice.insert(0, "Make the essential checks possible: see what was not tested.")
+        if blocked and not faults:
+            why = ["Essential checks could not be made.", *dict.fromkeys(line.note for line in blocked)]
+            advice.insert(0, "Make the essential checks possible, and audit again.")
+        held = [line for line in lines if line.outcome == "supported" and line not in essential]
         sections = {
-            "Why": [line.sentence() for line in faults or essential if line.is_measured],
+            "Why": why,
             "Reservations": [line.sentence() for line in doubts if line not in essential],
-            "Not tested": [f"Whether {'; '.join(claims)}. {why}".strip() for why, claims in untested.items()],
+            "Also holds": [" ".join(f"{line.check.claim}." for line in held)] if held and not faults else [],
+            "About the search": [
+                line.sentence() for line in self.lines if line.is_in_doubt and line not in lines
+            ],
+            "Not tested": _untested([line for line in lines if not (line.is_measured or line.is_in_doubt)]),
             "What to do next": list(dict.fromkeys(advice))
             or ["Try another corruption: a pass is about these pairs."],
         }
@@ -130,6 +142,17 @@ class Card:
         caption = f"{self.headline} {self.method}".translate(_LATEX)
         columns = r"p{.27\linewidth}p{.19\linewidth}p{.14\linewidth}p{.11\linewidth}p{.11\linewidth}"
         return style.to_latex(column_format=columns, hrules=True, caption=caption, label="tab:audit")
+
+
+def _untested(lines: list[Line]) -> list[str]:
+    """A sentence for each reason."""
+    by_reason = dict[str, list[str]]()
+    for line in lines:
+        by_reason.setdefault(line.note, []).append(_lowered(line.check.claim))
+    return [
+        f"Whether {'; '.join(claims)}. {why}".strip() if len(claims) < 5 else f"{len(claims)} checks. {why}"
+        for why, claims in by_reason.items()
+    ]
 
 
 def _lowered(sentence: str) -> str:

@@ -43,7 +43,9 @@ class Check(NamedTuple):
 
 
 _OTHER_PAIRS = "Check the answers in the pre-flight table, or try a larger model."
-_LARGER = "Try a larger size."
+_LARGER = (
+    "Add parts, or search at a larger size. A faithfulness above 1 means that opposing parts are missing."
+)
 _EXACT = "Trust exact patching over the estimates, or let the audit learn its circuit."
 _EACH_GROUP = "Audit each group by itself: they may be solved differently."
 CHECKS = {
@@ -52,7 +54,7 @@ CHECKS = {
         Weight.ESSENTIAL,
         "The model favours the answer",
         "The model does not favour the answer",
-        "share",
+        "share of prompts",
         _OTHER_PAIRS,
         above=0.5,
     ),
@@ -119,7 +121,7 @@ CHECKS = {
         Weight.RESERVATION,
         "It is complete",
         "It is incomplete",
-        "share of its error that a few more parts remove",
+        "share of its error, taken as at least 0.06, that a few more parts remove",
         "Add the missing parts, and audit again.",
         below=0.5,
     ),
@@ -163,6 +165,15 @@ CHECKS = {
         5,
         Weight.RESERVATION,
         "It works in its worst group",
+        "It does not work in every group",
+        "faithfulness",
+        _EACH_GROUP,
+        above=0.5,
+    ),
+    "small groups": Check(
+        5,
+        Weight.RESERVATION,
+        "It works in the smallest groups",
         "It does not work in every group",
         "faithfulness",
         _EACH_GROUP,

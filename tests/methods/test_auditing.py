@@ -139,3 +139,20 @@ def test_another_model_that_cannot_be_tried_leaves_the_question_open(model, tmp_
 def test_a_model_that_cannot_do_the_task_fails_and_nothing_else_is_claimed(model):
     verdict = cu.Audit(model, tiny.pairs(30), n_exact=2, size=20).verdict
     assert verdict.overall == "fails" and set(verdict.answers.answer[1:6]) == {"not tested"}
+
+
+def test_kl_does_not_hide_a_missing_branch():
+    model, pairs, truth = planted()
+    mildest = min(
+        truth.heads, key=lambda head: cu.faithfulness(model, pairs, sorted(truth.heads - {head})).kl
+    )
+    assert audit(sorted(truth.heads), metric="kl").verdict.overall == "passes"
+    assert audit(sorted(truth.heads - {mildest}), metric="kl").verdict.overall != "passes"
+
+
+def test_groups_that_are_too_small_to_test_are_named():
+    pairs = planted().pairs.copy()
+    pairs.loc[pairs.index[:3], "group"] = "rare"
+    assert "held out of rare" in repr(audit(sorted(planted().truth.heads), pairs=pairs).verdict)
+    with pytest.raises(cu.InputError, match="`group` column"):
+        audit(["a0.h0"], pairs=pairs.drop(columns="group"), by_group=True)

@@ -18,7 +18,7 @@ def ability(model: Model, pairs: pd.DataFrame, metric: MetricLike) -> dict[str, 
     def gaps(by: MetricLike) -> pd.Series:
         return measure(model, rows, by) - measure(model, rows, by, side="corrupt")
 
-    accuracy = Finding(note="The pairs have no answers.")
+    accuracy = Finding(note="The pairs have no answers: add a column of them.")
     if "distractor" in rows:
         accuracy = Finding(proportion(measure(model, rows) > 0))
     elif "answer" in rows:

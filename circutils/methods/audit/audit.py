@@ -24,7 +24,7 @@ from circutils.stats import Estimate, correlation
 
 _FEWEST_HELD_OUT = 20  # distinct clean prompts
 _NO_CONTROL = Finding(note="No other circuit of its shape exists.")
-_ONE_GROUP = Finding(note="That needs two groups of four or more prompts.")
+_ONE_GROUP = Finding(note="That needs two groups with four or more prompts on that side of the split.")
 
 
 class Audit(Measurements):
@@ -43,18 +43,26 @@ class Audit(Measurements):
             found = dict.fromkeys(found, Finding(note="The task is not established."))
         elif n_held_out < _FEWEST_HELD_OUT:
             too_few = Finding(
-                note=f"That needs {_FEWEST_HELD_OUT} distinct held-out prompts: give 100 or more in all."
+                note=f"That needs {_FEWEST_HELD_OUT} distinct held-out prompts, a fifth of all: "
+                "give 100 or more, and allow as many in n_pairs."
             )
             found |= {key: too_few for key in found if CHECKS[key].question > 2}
-        model, size = short_name(self.model.name), int(self.mask.sum())
-        subject = f"The {self.origin} circuit of {size:,} {self.parts.kind} in {model}"
+        subject = f"The {self.origin} circuit of {self.mask.sum():,} {self.parts.kind} in {short_name(self.model.name)}"
+        return Verdict(
+            self.ability | found, subject, self._method(), self.circuit, self.held_out, self.metric
+        )
+
+    def _method(self) -> str:
+        groups = f" from whole groups ({listing(self.held_out.group.unique(), 5)})" if self.by_group else ""
+        n_controls = len(self.random_circuits[self.budget, "matched"])
         method = (
-            f"It is judged by {as_metric(self.metric).name} on {n_held_out} held-out prompts, with 95% intervals; "
-            f"{len(self.distinct)} others served for every choice that the audit made."
+            f"It is judged by {as_metric(self.metric).name} on {self.held_out.clean.nunique()} held-out prompts{groups}, "
+            f"with 95% intervals and {n_controls} matched random circuits; "
+            f"{len(self.distinct)} other prompts served for every choice that the audit made."
         )
         if self.origin == "claimed":
             method += " If the circuit was itself chosen on these prompts, none is held out from it."
-        return Verdict(self.ability | found, subject, method, self.circuit, self.held_out, self.metric)
+        return method
 
     def _estimates(self) -> dict[str, Finding]:
         return {
@@ -66,7 +74,7 @@ class Audit(Measurements):
         own, names = self.curve.loc[self.origin, self.budget], self.parts.names
         spare, missing = self.droppable.parts, self.missing
         gain = (missing.before - missing.after) / max(missing.before, SMALL_ERROR)
-        return {
+        found = {
             "sufficient": _finding(own),
             "error": Finding.exactly(own.error),
             "necessary": _finding(self.necessity.iloc[-1]) if len(self.necessity) else _NO_CONTROL,
@@ -75,6 +83,9 @@ class Audit(Measurements):
             ),
             "complete": Finding.exactly(gain, f"It lacks {listing(names[missing.parts], 5)}."),
         }
+        if own.error >= CHECKS["error"].below:  # then any part can go at no cost
+            found["minimal"] = Finding(note="That needs a circuit that does the task.")
+        return found
 
     def _controls(self) -> dict[str, Finding]:
         """Of 25 or more controls, or of all that exist, the share whose error is as small."""
@@ -98,12 +109,16 @@ class Audit(Measurements):
         if "groups" in overlaps.index:
             shares = overlaps.value["groups"] / overlaps.loc["ceiling for groups", ["value", "high", "low"]]
             found["groups"] = Finding(
-                Estimate(*shares), "" if shares.notna().all() else "Its effects are too noisy."
+                Estimate(*shares), "" if shares.notna().all() else "Its parts have no steady effect."
             )
         if len(self.groups) > 1:
             found["worst group"] = _finding(
                 self.groups.min(), f"That group is {self.groups.value.idxmin()!r}."
             )
+            if small := sorted(set(self.usable.group) - set(self.groups.index), key=str):
+                found["small groups"] = Finding(
+                    note=f"Under four prompts are held out of {listing(small, 8)}."
+                )
         if not np.isnan(self.found_again):
             found["found again"] = Finding.exactly(self.found_again)
         return found
@@ -112,7 +127,9 @@ class Audit(Measurements):
         found = {
             "other measure": Finding(note="The pairs have no answers."),
             "mean ablation": Finding(
-                note="That needs edges or heads, and five corrupt prompts of one length."
+                note="It does not apply to neurons."
+                if self.parts.kind == "neurons"
+                else "That needs ten held-out prompts, with five corrupt ones to each length."
             ),
             "other model": Finding(note="None was given."),
         }
@@ -137,7 +154,9 @@ def carry_over(verdict: Verdict, other: Model | str, **loading: Any) -> Verdict:
         circuit = read_circuit(model, verdict.circuit)
         pairs = verdict.held_out[preflight(model, verdict.held_out).aligned]
         if pairs.clean.nunique() < _FEWEST_HELD_OUT:
-            raise InputError(f"Fewer than {_FEWEST_HELD_OUT} held-out prompts align under its tokenizer.")
+            raise InputError(
+                f"Only {pairs.clean.nunique()} of {verdict.held_out.clean.nunique()} held-out prompts align in it, and {_FEWEST_HELD_OUT} are needed."
+            )
         if not is_able(ability(model, pairs, verdict.metric)):
             raise InputError("It cannot do the task.")
         finding = Finding(Estimate(*faithfulness(model, pairs, circuit, metric=verdict.metric)[:3]))

@@ -62,6 +62,8 @@ class Case:
         self.size = min(self.size, len(self.parts.names))
         table = read_pairs(self.pairs)
         self.tokens = preflight(self.model, table).rename_axis("row")
+        if self.by_group and self.tokens.group.nunique() < 2:
+            raise InputError("Holding out whole groups needs a `group` column with two or more: add one.")
         self.usable = self._usable(table.assign(group=self.tokens.group.fillna("none")))
         self.discovery, self.held_out = split_pairs(
             self.usable, fraction=0.8, by_group=self.by_group, seed=self.seed

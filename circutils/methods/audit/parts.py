@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from circutils.engine.metrics import MetricLike
+from circutils.engine.metrics import MetricLike, as_metric
 from circutils.methods.attribution import attribute
 from circutils.methods.circuits.runs import Runs, run_circuits
 from circutils.methods.edges.attribution import attribute_edges, node_scores
@@ -20,6 +20,15 @@ from circutils.results.graph import Graph
 from circutils.results.scores import Scores, ranked
 from circutils.sites import parse
 from circutils.stats import random_controls
+
+
+class _Divergences(Runs):
+    """KL grows with the square of a change in the logits, and so would hide a missing fifth of a circuit."""
+
+    @property
+    def errors(self) -> np.ndarray:
+        """On the scale of its root."""
+        return np.sqrt(np.abs(self.values)).mean(1) / np.sqrt(np.abs(self.empty)).mean()
 
 
 class Parts(ABC):
@@ -37,7 +46,8 @@ class Parts(ABC):
         """An estimate of each part's effect on each pair, in the order of `names`."""
 
     def run(self, pairs: pd.DataFrame, masks: Iterable[np.ndarray], ablation: str = "corrupt") -> Runs:
-        return run_circuits(self.model, pairs, list(map(self.circuit, masks)), [self.metric], ablation)[0]
+        (runs,) = run_circuits(self.model, pairs, list(map(self.circuit, masks)), [self.metric], ablation)
+        return _Divergences(**vars(runs)) if as_metric(self.metric).needs_clean else runs
 
     def pruned(self, mask: np.ndarray) -> np.ndarray:
         """Without the parts that join up with nothing."""
