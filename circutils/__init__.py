@@ -4,7 +4,8 @@
 lazy from circutils import datasets, plots, similarity, stats
 lazy from circutils.engine.metrics import token_mass, top_token_in
 lazy from circutils.engine.positions import Span
-lazy from circutils.engine.tokens import preflight, token_ids
+lazy from circutils.engine.preflight import preflight
+lazy from circutils.engine.tokens import token_ids
 lazy from circutils.errors import InputError
 lazy from circutils.io.files import short_name
 lazy from circutils.io.pairs import read_pairs
@@ -18,6 +19,7 @@ lazy from circutils.methods.attribution import attribute, head_saliency
 lazy from circutils.methods.audit.audit import Audit, carry_over
 lazy from circutils.methods.circuits.curves import curve_areas, faithfulness_curve, mib_areas, mib_circuits
 lazy from circutils.methods.circuits.evaluation import evaluate_circuits, faithfulness, knockout
+lazy from circutils.methods.circuits.neuron_learning import learn_neurons
 lazy from circutils.methods.decomposition.relevance import decompose, label_means
 lazy from circutils.methods.edges.attribution import attribute_edges, node_scores
 lazy from circutils.methods.edges.controls import control_circuits
@@ -92,6 +94,7 @@ __all__ = [
     "label_means",
     "learn_circuit",
     "learn_edges",
+    "learn_neurons",
     "list_components",
     "load_model",
     "load_scores",

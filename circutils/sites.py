@@ -98,6 +98,9 @@ def standard(name: object) -> str:
     """A name in our spelling: `9.6`, `L9H6` and `layer 9, head 6` are `a9.h6`, and `MLP 3` is `m3`."""
     if not isinstance(name, str):
         raise InputError(f"{name!r} is not a name: give heads as text, since 10.1 and 10.10 are one number.")
+    if "@" in name:  # a span's name is the user's own
+        edge, _, span = name.partition("@")
+        return f"{standard(edge)}@{span.strip()}"
     text = name.strip().lower()
     if head := _HEAD.match(text):
         return f"a{int(head[1])}.h{int(head[2])}{text[head.end() :].replace(' ', '')}"

@@ -1,7 +1,8 @@
-"""Generators of three standard tasks. Their templates and word lists are model-written."""
+"""Generators of standard tasks. Their templates and word lists are model-written."""
 
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -26,26 +27,47 @@ _EVENTS = (
 _WORDS = """apple bridge candle castle cloud copper desert engine forest garden glass hammer horse island jacket kitchen lemon
 machine mirror mountain needle ocean orange paper planet rabbit river salt shadow silver stone sugar table tiger tower
 valley violin wheel window winter"""
+_PEOPLE = """actor artist author banker boy captain dancer doctor driver farmer friend girl guard judge lawyer manager nurse
+officer painter parent pilot poet senator singer soldier student teacher writer"""
+_LINKS = ["near", "behind", "beside", "with", "next to", "in front of"]
+_VERBS = [("is", "are"), ("was", "were"), ("has", "have")]
 
 Row = dict[str, Any]
 Encode = Callable[[str], list[int]]
 
 
-def _ioi(rng: random.Random, encode: Encode) -> Row | None:
-    """Wang et al. 2023: name the person who is not the subject. A third name corrupts the subject."""
-    other, subject, third = rng.sample(_NAMES.split(), 3)
-    if len({len(encode(f" {name}")) for name in (other, subject, third)}) > 1:
+def _ioi(rng: random.Random, encode: Encode, every_name: bool = False) -> Row | None:
+    """Wang et al. 2023: name the person who is not the subject. A third name corrupts the subject's second mention.
+
+    That hides all that happens before it. With `every_name`, three new names stand in for all three mentions.
+    """
+    other, subject, *new = names = rng.sample(_NAMES.split(), 5 if every_name else 3)
+    if len({len(encode(f" {name}")) for name in names}) > 1:
         return None
     template, group = rng.choice(_IOI), rng.choice(["ABB", "BAB"])
     fill = {"place": rng.choice(_PLACES.split()), "thing": rng.choice(_THINGS.split())}
     opening = (other, subject) if group == "ABB" else (subject, other)
-    clean, corrupt = (template.format(*opening, name, **fill) for name in (subject, third))
     return {
-        "clean": clean,
-        "corrupt": corrupt,
+        "clean": template.format(*opening, subject, **fill),
+        "corrupt": template.format(*(new if every_name else (*opening, *new)), **fill),
         "answer": f" {other}",
         "distractor": f" {subject}",
         "group": group,
+    }
+
+
+def _agreement(rng: random.Random, encode: Encode) -> Row | None:
+    """Linzen et al. 2016: a verb agrees with its subject, past a noun of either number. The subject's number flips."""
+    subject, noun = rng.sample(_PEOPLE.split(), 2)
+    number, link, verbs = rng.randrange(2), rng.choice(_LINKS), rng.choice(_VERBS)
+    forms, noun = (subject, f"{subject}s"), noun + rng.choice(["", "s"])
+    return {
+        "clean": f"The {forms[number]} {link} the {noun}",
+        "corrupt": f"The {forms[1 - number]} {link} the {noun}",
+        "answer": f" {verbs[number]}",
+        "distractor": f" {verbs[1 - number]}",
+        "group": ("singular", "plural")[number],
+        "subject": forms[number],
     }
 
 
@@ -84,11 +106,17 @@ def _induction(rng: random.Random, encode: Encode) -> Row | None:
     }
 
 
-TASKS = {"ioi": _ioi, "greater-than": _greater_than, "induction": _induction}
+TASKS: dict[str, Callable[[random.Random, Encode], Row | None]] = {
+    "ioi": _ioi,
+    "ioi-abc": partial(_ioi, every_name=True),
+    "greater-than": _greater_than,
+    "induction": _induction,
+    "agreement": _agreement,
+}
 
 
 def task(name: str, model: Model, n: int = 400, *, seed: int = 0) -> pd.DataFrame:
-    """`n` different pairs of `"ioi"`, `"greater-than"` or `"induction"`, each aligned under the model's tokenizer."""
+    """`n` different pairs of one of `TASKS`, each aligned under the model's tokenizer."""
     choose("task", name, TASKS)
 
     def encode(text: str) -> list[int]:

@@ -143,10 +143,8 @@ def _select_row(model: Model, example: Example, given: Any) -> Selection:
 
 
 def _span(model: Model, example: Example, span: Span) -> Selection:
-    text, sought = example.text, span.text.strip() or span.text
-    starts = [i for i in range(len(text)) if sought and text.startswith(sought, i)]
-    whole = [i for i in starts if not (text[i - 1 : i].isalnum() or text[i + len(sought) :][:1].isalnum())]
-    starts = whole or starts
+    sought = span.text.strip() or span.text
+    starts = whole_words(example.text, sought) or _starts(example.text, sought)
     if len(starts) > 1 and span.occurrence is None:
         raise InputError(
             f"{span.text!r} occurs {len(starts)} times in row {example.row}: "
@@ -155,19 +153,37 @@ def _span(model: Model, example: Example, span: Span) -> Selection:
     if not -len(starts) <= (span.occurrence or 0) < len(starts):
         raise InputError(f"{span} is not in the clean prompt of row {example.row}: check its spelling.")
     start = starts[span.occurrence or 0]
-    encoded = model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=model.tokenizer.is_fast)
+    return tokens_at(model, example, [(start, start + len(sought))])[0]
+
+
+def _starts(text: str, sought: str) -> list[int]:
+    return [i for i in range(len(text)) if sought and text.startswith(sought, i)]
+
+
+def whole_words(text: str, sought: str) -> list[int]:
+    """Where `sought` starts, other than inside a word."""
+    return [
+        i
+        for i in _starts(text, sought)
+        if not (text[i - 1 : i].isalnum() or text[i + len(sought) :][:1].isalnum())
+    ]
+
+
+def tokens_at(model: Model, example: Example, ranges: Iterable[tuple[int, int]]) -> list[tuple[int, ...]]:
+    """The tokens that overlap each range of characters in the clean prompt."""
+    tokenizer = model.tokenizer
+    encoded = tokenizer(example.text, add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast)
     if "offset_mapping" not in encoded:
         raise InputError(
             f"The tokenizer of {model.name} cannot say where words lie: give positions as indices."
         )
     offsets, plain = encoded["offset_mapping"], tuple(encoded["input_ids"])
-    shifts = range(
-        len(example.clean) - len(plain) + 1
-    )  # special tokens can come before the text, or after it
-    shift = next(
-        (i for i in shifts if example.clean[i : i + len(plain)] == plain), len(example.clean) - len(plain)
-    )
-    return tuple(i + shift for i, (a, b) in enumerate(offsets) if a < start + len(sought) and b > start)
+    n_special = len(example.clean) - len(plain)  # they can come before the text, or after it
+    shift = next((i for i in range(n_special) if example.clean[i : i + len(plain)] == plain), n_special)
+    return [
+        tuple(i + shift for i, (a, b) in enumerate(offsets) if a < stop and b > start)
+        for start, stop in ranges
+    ]
 
 
 def aligned(selection: Selection, a: int, b: int) -> bool:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from circutils.errors import InputError, listing
 from circutils.io.answers import as_meant, ends_in_one_space
-from circutils.io.pairs import TOKEN_ID, Prompts, as_messages, read_pairs
+from circutils.io.pairs import TOKEN_ID, as_messages
 from circutils.io.tables import refuse_empty
 from circutils.models.model import Model, expect_model
 
@@ -181,39 +181,6 @@ def _continuation(model: Model, text: str, prompt: Ids, answer: str, chat: bool)
         if joined[: len(ids)] == ids:
             return joined[len(ids) :]
     return tuple(model.tokenizer.encode(answer, add_special_tokens=False))
-
-
-def preflight(model: Model, pairs: Prompts) -> pd.DataFrame:
-    """What will be scored in each pair: its lengths, whether they align, where it differs, and its answers.
-
-    Tokens are separated by `|`. Position-wise methods and edges need `aligned` pairs.
-    """
-    table = read_pairs(pairs)
-
-    def shown(*alternatives: Iterable[int]) -> str:
-        return listing((repr("|".join(model.tokenizer.decode([i]) for i in ids)) for ids in alternatives), 3)
-
-    scored: tuple[str, ...] = ()
-    if "answer" in table:
-        scored = ("answer", "distractor") if "distractor" in table else ("answer",)
-    rows = []
-    for e in tokenize(model, table, scored):
-        aligned = len(e.clean) == len(e.corrupt)
-        differing = zip(*((a, b) for a, b in zip(e.clean, e.corrupt, strict=False) if a != b), strict=True)
-        change = " → ".join(map(shown, differing if aligned else (e.clean, e.corrupt)))
-        rows.append(
-            (
-                len(e.clean),
-                len(e.corrupt),
-                aligned,
-                change,
-                shown(e.clean[-3:]),
-                shown(*e.answers),
-                shown(*e.distractors),
-            )
-        )
-    columns = ["clean_tokens", "corrupt_tokens", "aligned", "change", "ends", "answer", "distractor"]
-    return pd.DataFrame(rows, table.index, columns).assign(group=table.get("group", "all"))
 
 
 def token_ids(model: Model, words: Iterable[str]) -> list[int]:

@@ -5,6 +5,7 @@
 3. Score it as (a − a′) · g, summed over tokens.
 """
 
+import math
 from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from circutils.engine.recording import Wanted, record_run
 from circutils.engine.tracing import Detached, RelP, Trace
 from circutils.errors import InputError, choose
 from circutils.io.tables import Table
-from circutils.methods.paired import Pairs
+from circutils.methods.paired import Pairs, Spans
 from circutils.models import memory
 from circutils.models.components import Components, every_site, list_components, site_sets
 from circutils.models.model import Model
@@ -40,13 +41,13 @@ class _Traced(NamedTuple):
     clean: Tensor
     corrupt: Tensor
     gradient: Tensor
-    chosen: Tensor  # [rows, recomputed columns]
+    chosen: Tensor  # [rows, spans or 1, recomputed columns]
     last: int  # the column of the prompt's last token
 
     def estimate(self) -> Tensor:
-        """[rows, units]."""
+        """[rows, spans, units]."""
         products = ((self.clean - self.corrupt) * self.gradient).sum(-1)
-        return (products * self.chosen[..., None].to(products)).sum(1)
+        return self.chosen.to(products) @ products
 
 
 def attribute(
@@ -56,6 +57,7 @@ def attribute(
     positions: Positions = "all",
     *,
     method: str = "auto",
+    spans: Spans = None,
     metric: MetricLike = "logit_diff",
     unequal: str = "refuse",
     batch_size: int | None = None,
@@ -63,13 +65,13 @@ def attribute(
     """For each component or set, an estimate of `patch(direction="noise")`: positive supports the clean answer.
 
     `method="gradient"` uses the plain gradient, and `"relp"` the rules of relevance patching (arXiv 2508.21258).
-    `"auto"` takes those for MLPs and neurons, which they help, and the gradient for the rest.
+    `"auto"` takes those for MLPs and neurons, which they help, and the gradient for the rest. With `spans`, labels are (component, span).
     Cost: two forward passes and a backward one for each method, however many components there are.
     """
     choose("method", method, ("auto", "relp", "gradient"))
-    task, sets = Pairs(model, pairs, metric, unequal), site_sets(model, components)
-    sites = every_site(sets)
-    if len(sites) * len(task.table) > MAX_SCORES:
+    task, sets = Pairs(model, pairs, metric, unequal, spans), site_sets(model, components)
+    sites, shape = every_site(sets), (len(task.spans) or 1, len(task.table))
+    if len(sites) * math.prod(shape) > MAX_SCORES:
         raise InputError(f"That is more than {MAX_SCORES:,} scores: give fewer pairs or components.")
     points = {site.point for site in sites}
     by_relp = {p for p in points if method == "relp" or (method == "auto" and p[2] in ("mlp", "neuron"))}
@@ -79,9 +81,9 @@ def attribute(
         for traced in chain(*(_traces(task, plan, own, positions, batch_size) for plan, own in plans if own)):
             estimate = finite(model, traced.estimate()).cpu().numpy()
             if traced.point not in found:
-                found[traced.point] = np.empty((estimate.shape[1], len(task.table)), np.float32)
-            found[traced.point][:, traced.rows] = estimate.T
-    values = np.zeros((len(sets), len(task.table)), np.float32)
+                found[traced.point] = np.empty((estimate.shape[2], *shape), np.float32)
+            found[traced.point][..., traced.rows] = estimate.T
+    values = np.zeros((len(sets), *shape), np.float32)
     for total, members in zip(values, sets.values(), strict=True):
         for site in members:
             total += found[site.point][site.unit]
@@ -111,7 +113,7 @@ def head_saliency(
     with reading(model, task.examples):
         for traced in _traces(task, Detached if detach else Trace, points, positions, batch_size):
             z, gradient = traced.clean[:, traced.last], traced.gradient[:, traced.last]
-            scores = torch.stack([traced.estimate(), (gradient * z).sum(-1), gradient.norm(dim=-1)])
+            scores = torch.stack([traced.estimate()[:, 0], (gradient * z).sum(-1), gradient.norm(dim=-1)])
             found[:, traced.point[1]][..., traced.rows] = finite(model, scores).mT.cpu().numpy()
     heads = list_components(model, "heads")
     return {
@@ -137,12 +139,18 @@ def _traces(
         readout = Readout.of(model, batch, task.table.iloc[rows], last)
         readout.norm = trace.norm
         gradients = task.gradients(readout, last, list(trace.values.values()))
-        chosen = tokens.mask([selections[i] for i in rows], batch.reads)[:, -width:]
+        chosen = tokens.mask([selections[i] for i in rows], batch.reads)[:, None, -width:]
+        if task.spans:
+            spans = task.span_columns(rows, batch.reads, width)
+            chosen = chosen & (spans[:, None] == torch.arange(len(task.spans))[:, None])
         for (point, clean), gradient in zip(trace.values.items(), gradients, strict=True):
             parts = clean.detach()[:, 0], corrupt.values[point][:, 0], gradient[:, 0]
             yield _Traced(rows, point, *parts, chosen, -batch.reads)
 
 
 def _scores(task: Pairs, labels: list[str], values: np.ndarray, method: str) -> Scores:
-    table = pd.DataFrame(values, pd.Index(labels, name="component", tupleize_cols=False), task.table.index)
+    index = pd.Index(labels, name="component", tupleize_cols=False)
+    if task.spans:
+        index = pd.MultiIndex.from_product([index, task.spans], names=["component", "span"])
+    table = pd.DataFrame(values.reshape(len(index), -1), index, task.table.index)
     return Scores(table, method, task.metric.name, task.model.name, task.experiment.dropped)

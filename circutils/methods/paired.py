@@ -13,6 +13,7 @@ from torch import Tensor
 from circutils.engine.batching import Batch, Tokens, batches, columns, read_columns
 from circutils.engine.checking import finite
 from circutils.engine.metrics import MetricLike, Readout
+from circutils.engine.spans import Rule, as_rule, in_order, name_tokens, numbered
 from circutils.engine.tokens import shared_length
 from circutils.errors import InputError
 from circutils.io.pairs import read_pairs
@@ -20,16 +21,39 @@ from circutils.io.tables import Table
 from circutils.methods.experiments import Experiment
 from circutils.models import memory
 from circutils.models.model import Model, expect_decoder
+from circutils.results.graph import Graph, SpanGraph
+
+type Spans = str | Sequence[str] | Graph | None  # a rule, or a graph that has one or none
 
 
 class Pairs:
     """Use its methods inside `reading`."""
 
-    def __init__(self, model: Model, pairs: Table, metric: MetricLike, unequal: str) -> None:
+    def __init__(
+        self, model: Model, pairs: Table, metric: MetricLike, unequal: str, spans: Spans = None
+    ) -> None:
         expect_decoder(model)
         whole = Experiment.of(model, read_pairs(pairs), metric)
         self.experiment = kept = whole.only([len(e.clean) == len(e.corrupt) for e in whole.examples], unequal)
         self.model, self.table, self.examples, self.metric = model, kept.table, kept.examples, kept.metric
+        self.rule: Rule = ()
+        self.spans: tuple[str, ...] = ()
+        if isinstance(spans, SpanGraph):
+            self.rule, self.spans = spans.rule, spans.spans
+        elif spans and not isinstance(spans, Graph):
+            self.rule = as_rule(spans)
+        if self.rule:
+            self.token_names = name_tokens(model, self.table, self.examples, self.rule)
+            self.spans = self.spans or in_order(self.token_names)
+            self.token_spans = numbered(self.token_names, self.spans)
+
+    def span_columns(self, rows: list[int], reads: int, width: int) -> Tensor:
+        """The number of the span of each of a batch's last columns, [rows, width]. An answer's tokens are of the end."""
+        found = np.zeros((len(rows), width), int)
+        for columns_of_row, row in zip(found, rows, strict=True):
+            own = np.pad(self.token_spans[row], (0, reads - 1), "edge")[-width:]
+            columns_of_row[-len(own) :] = own
+        return torch.from_numpy(found)
 
     @cached_property
     def recomputed(self) -> list[int]:

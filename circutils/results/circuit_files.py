@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from circutils.io.workbooks import read_sheets
 from circutils.models.components import site_sets
 from circutils.models.model import Model
 from circutils.results.circuits import FORMAT, Circuit, Neurons, expect_shape
-from circutils.results.graph import Graph
+from circutils.results.graph import Graph, SpanGraph, stored_graph
 from circutils.results.mib import circuit_of_mib
 from circutils.results.scores import Scores
 from circutils.sites import standard
@@ -42,13 +42,14 @@ _FLAGS = {
 }
 
 
-def read_circuit(model: Model, source: Any) -> Circuit | Neurons:
+def read_circuit(model: Model, source: Any, *, graph: Graph | None = None) -> Circuit | Neurons:
     """A circuit of this model from a circuit, scores, a list of names, or a file.
 
     The names are edges, or neurons, or else heads and MLPs. Those stand for every edge among them, `input` and
     `logits`; if no MLP is named, all are included. A file is one from `save`, a graph of EAP-IG or MIB,
     a JSON list, or text or xlsx with nothing but names, or with a column `edge` or `component`. Where names
     come with flags, such as `in_graph`, only the flagged ones count. Heads may be written `9.6` or `L9H6`.
+    Bare names of edges at spans need the `graph` of some scores or a circuit with those spans.
     """
     if isinstance(source, str | PathLike):
         source = _read_file(model, Path(source).expanduser())
@@ -56,11 +57,14 @@ def read_circuit(model: Model, source: Any) -> Circuit | Neurons:
         expect_shape(model, source.widths, model.mlp_widths)
         return replace(source, model=model.name)
     if isinstance(source, Circuit | Scores) and source.graph:
-        expect_shape(model, source.graph, Graph.of(model))
+        expect_shape(model, source.graph.plain, Graph.of(model))
+        graph = source.graph
     if isinstance(source, Circuit):
         return replace(source, model=model.name)
     names = [standard(name) for name in _listed(source)]
-    if any(".n" in name for name in names):
+    if graph and any("@" in name for name in names):
+        return Circuit(graph.mask(names), graph, model.name)
+    if any(".n" in name.partition("@")[0] for name in names):
         return _of_neurons(model, names)
     graph = Graph.of(model)
     if not names or any("->" in name for name in names):
@@ -124,9 +128,10 @@ def _read_file(model: Model, path: Path) -> Any:
         case {"format": int(version)} if version > FORMAT:
             check_format(path, version, FORMAT)
         case {"format": int(), "graph": dict(shape), "edges": list(edges)}:
-            if shape.keys() == asdict(Graph.of(model)).keys():
-                expect_shape(model, Graph(**shape), Graph.of(model))
-                return edges
+            if shape.keys() in ({field.name for field in fields(kind)} for kind in (Graph, SpanGraph)):
+                graph = stored_graph(shape)
+                expect_shape(model, graph.plain, Graph.of(model))
+                return Circuit(graph.mask(map(standard, edges)), graph, model.name)
         case {"format": int(), "widths": list(widths), "neurons": list(neurons)}:
             expect_shape(model, tuple(widths), model.mlp_widths)
             return _of_neurons(model, neurons)

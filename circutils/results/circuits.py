@@ -10,12 +10,12 @@ lazy from matplotlib.axes import Axes
 
 from circutils.errors import InputError, listing
 from circutils.io.files import short_name, write_whole
-from circutils.results.graph import Graph
+from circutils.results.graph import Graph, SpanGraph
 from circutils.results.scores import Scores
 lazy from circutils.models.model import Model
 lazy from circutils.results.diagrams import draw_circuit
 
-FORMAT = 1
+FORMAT = 2  # with spans; all else is written as format 1
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -29,7 +29,7 @@ class Circuit:
     @property
     def nodes(self) -> list[str]:
         """The heads and MLPs that send an edge."""
-        return [self.graph.sources[u] for u in np.flatnonzero(self.mask.any(0)) if u]
+        return [self.graph.sources[u] for u in np.unique(self.mask.nonzero()[-1]) if u]
 
     def prune(self) -> Circuit:
         """Without the edges that lie on no path from `input` to `logits`."""
@@ -42,7 +42,8 @@ class Circuit:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a JSON file that `read_circuit` reads."""
-        stored = {"format": FORMAT, "model": self.model, "graph": asdict(self.graph), "edges": list(self)}
+        version = FORMAT if isinstance(self.graph, SpanGraph) else 1
+        stored = {"format": version, "model": self.model, "graph": asdict(self.graph), "edges": list(self)}
         write_whole(path, json.dumps(stored, indent=1).encode())
 
     def __iter__(self) -> Iterator[str]:
@@ -52,7 +53,8 @@ class Circuit:
         return int(self.mask.sum())
 
     def __repr__(self) -> str:
-        return f"Circuit of {len(self):,} edges in {self.model}, through {listing(self.nodes, 40) or 'no component'}"
+        kind = "edges at spans" if isinstance(self.graph, SpanGraph) else "edges"
+        return f"Circuit of {len(self):,} {kind} in {self.model}, through {listing(self.nodes, 40) or 'no component'}"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -69,7 +71,7 @@ class Neurons:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a JSON file that `read_circuit` reads."""
-        stored = {"format": FORMAT, "model": self.model, "widths": self.widths, "neurons": list(self)}
+        stored = {"format": 1, "model": self.model, "widths": self.widths, "neurons": list(self)}
         write_whole(path, json.dumps(stored, indent=1).encode())
 
     def __iter__(self) -> Iterator[str]:

@@ -1,13 +1,14 @@
 """A model as a graph: sources write to the residual stream, and later destinations read it.
 
 Sources are `input`, each head and each MLP. Destinations are each head's `<q>`, `<k>` and `<v>` input,
-each MLP, and `logits`. A set of edges is a boolean matrix [destinations, sources].
+each MLP, and `logits`. A set of edges is a boolean matrix [destinations, sources]. A graph with spans has one such
+matrix for each, as a first axis.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -44,6 +45,11 @@ class Graph:
                 "together, so that no head has an input of its own: use patch and attribute on its components."
             )
         return cls(model.n_layers, model.n_heads, model.n_kv_heads, model.architecture.parallel(model.config))
+
+    @property
+    def plain(self) -> Graph:
+        """Without spans: the model's shape alone."""
+        return self
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -98,13 +104,13 @@ class Graph:
         """Every edge that exists."""
         edges = self.empty()
         for stage in (*self.stages, self.logits):
-            edges[self.reads(stage), self.upstream(stage)] = True
+            edges[..., self.reads(stage), self.upstream(stage)] = True
         return edges
 
     @cached_property
     def feeds(self) -> np.ndarray:
         """[destinations, sources]: the nodes that each destination is an input of. `logits` has none."""
-        feeds, heads = self.empty(), np.eye(self.n_heads, dtype=bool)
+        feeds, heads = self.plain.empty(), np.eye(self.n_heads, dtype=bool)
         groups = np.eye(self.n_kv_heads, dtype=bool).repeat(self.n_heads // self.n_kv_heads, axis=1)
         for stage in self.stages:
             feeds[self.reads(stage), self.writes(stage)] = (
@@ -136,13 +142,19 @@ class Graph:
         )
         return sources, destinations
 
-    def locate(self, names: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+    def locate(self, names: Iterable[str]) -> tuple[np.ndarray, ...]:
         """Each named edge's destination and source, as an index into a matrix of edges."""
         if isinstance(names, pd.Index) and len(names) == self.edges.sum() and names.equals(self.index):
-            v, u = self.edges.nonzero()
-            return v, u
-        (sources, destinations), names = self._numbers, list(names)
-        ends = (str(name).partition("->") for name in names)
+            return self.edges.nonzero()
+        return self._parse(list(map(str, names)))
+
+    def _parse(self, names: list[str]) -> tuple[np.ndarray, ...]:
+        if at_span := next((name for name in names if "@" in name), None):
+            raise InputError(
+                f"{at_span!r} is an edge at a span: say how to find those, as with spans='auto'."
+            )
+        sources, destinations = self._numbers
+        ends = (name.partition("->") for name in names)
         v, u = (
             np.array([(destinations.get(b, -1), sources.get(a, -1)) for a, _, b in ends], dtype=int)
             .reshape(-1, 2)
@@ -160,32 +172,101 @@ class Graph:
         mask[self.locate(names)] = True
         return mask
 
+    def across_spans(
+        self, values: np.ndarray, reduce: Callable[..., np.ndarray], reads: slice = slice(None)
+    ) -> np.ndarray:
+        """A value for each of these destinations. Only keys and values join one span to another, and share theirs."""
+        return values
+
+    @cached_property
+    def outputs(self) -> np.ndarray:
+        """The one destination that the metric reads."""
+        outputs = np.zeros(self.edges.shape[:-1], dtype=bool)
+        outputs.flat[-1] = True
+        return outputs
+
     def inputs_of(self, nodes: np.ndarray) -> np.ndarray:
         """The destinations of these sources, and `logits`."""
-        inputs = self.feeds[:, nodes].sum(1) > 0
-        inputs[-1] = True
-        return inputs
+        destinations, sources = self._fed
+        inputs = np.zeros((*nodes.shape[:-1], len(self.destinations)), dtype=bool)
+        np.logical_or.at(inputs, (..., destinations), nodes[..., sources])
+        return self.across_spans(inputs, np.max) | self.outputs
 
     def among(self, nodes: np.ndarray) -> np.ndarray:
         """Every edge among these sources and `logits`."""
-        return self.edges & nodes & self.inputs_of(nodes)[:, None]
+        return self.edges & nodes[..., None, :] & self.inputs_of(nodes)[..., None]
 
     def reached_by(self, mask: np.ndarray) -> np.ndarray:
         """The sources that one of these edges leads into, and `input`."""
-        nodes = self.feeds[mask.any(1)].sum(0) > 0
-        nodes[0] = True
+        destinations, sources = self._fed
+        nodes = np.zeros((*mask.shape[:-2], len(self.sources)), dtype=bool)
+        np.logical_or.at(nodes, (..., sources), self.across_spans(mask.any(-1), np.max)[..., destinations])
+        nodes[..., 0] = True
         return nodes
+
+    @cached_property
+    def _fed(self) -> tuple[np.ndarray, ...]:
+        return self.feeds.nonzero()
 
     def prune(self, mask: np.ndarray) -> np.ndarray:
         """The edges that lie on a path from `input` to `logits`."""
         while True:
-            alive = self.reached_by(mask) & mask.any(0)
-            kept = mask & alive & self.inputs_of(alive)[:, None]
+            kept = mask & self.among(self.reached_by(mask) & mask.any(-2))
             if kept.sum() == mask.sum():
                 return kept
             mask = kept
 
 
-@lru_cache(maxsize=1)
+@dataclass(frozen=True)
+class SpanGraph(Graph):
+    """Every edge once for each span, named as in `a9.h9->logits@end`. It then covers that span's tokens only."""
+
+    rule: tuple[str, ...]  # that finds the spans in a row
+    spans: tuple[str, ...]  # in their usual order, with the end last
+
+    @cached_property
+    def plain(self) -> Graph:
+        return Graph(self.n_layers, self.n_heads, self.n_kv_heads, self.parallel)
+
+    def empty(self) -> np.ndarray:
+        return np.zeros((len(self.spans), len(self.destinations), len(self.sources)), dtype=bool)
+
+    def names(self, mask: np.ndarray) -> list[str]:
+        return [
+            f"{name}@{span}"
+            for span, own in zip(self.spans, mask, strict=True)
+            for name in self.plain.names(own)
+        ]
+
+    def _parse(self, names: list[str]) -> tuple[np.ndarray, ...]:
+        parts = [name.partition("@") for name in names]
+        at = pd.Index(self.spans).get_indexer([span for _, _, span in parts])
+        if (at < 0).any():
+            raise InputError(
+                f"{names[at.argmin()]!r} is at no span: end it in @ and one of {listing(self.spans)}."
+            )
+        return at, *self.plain.locate([edge for edge, _, _ in parts])
+
+    @cached_property
+    def _is_key_or_value(self) -> np.ndarray:
+        return np.array([name.endswith(("<k>", "<v>")) for name in self.destinations])
+
+    def across_spans(
+        self, values: np.ndarray, reduce: Callable[..., np.ndarray], reads: slice = slice(None)
+    ) -> np.ndarray:
+        return np.where(self._is_key_or_value[reads], reduce(values, axis=0), values)
+
+
+def stored_graph(fields: dict[str, Any]) -> Graph:
+    """From `asdict`, by way of JSON."""
+    if "spans" not in fields:
+        return Graph(**fields)
+    return SpanGraph(**fields | {"rule": tuple(fields["rule"]), "spans": tuple(fields["spans"])})
+
+
+@lru_cache(maxsize=2)
 def _all_names(graph: Graph) -> pd.Index:
+    if isinstance(graph, SpanGraph):
+        first, *others = (_all_names(graph.plain) + f"@{span}" for span in graph.spans)
+        return first.append(others)
     return pd.Index(graph.names(graph.edges))

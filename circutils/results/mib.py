@@ -24,6 +24,8 @@ from circutils.results.scores import Scores
 
 def ungrouped(graph: Graph) -> tuple[Graph, np.ndarray]:
     """MIB's graph of the same model, and for each of its destinations the number of ours."""
+    if graph != graph.plain:
+        raise InputError("MIB has no edges at spans: find these scores or this circuit without them.")
     groups = np.arange(graph.n_kv_heads).repeat(graph.n_heads // graph.n_kv_heads)
     keys, values = graph.n_heads + groups, graph.n_heads + graph.n_kv_heads + groups
     in_layer = np.concatenate([np.arange(graph.n_heads), keys, values, [graph.head_inputs]])
@@ -34,8 +36,8 @@ def ungrouped(graph: Graph) -> tuple[Graph, np.ndarray]:
 
 def save_mib(model: Model, found: Scores | Circuit, path: str | PathLike[str]) -> None:
     """Write edge scores, or a circuit, as a graph file. An entry to MIB is one file of scores, or nine of circuits."""
-    graph = Graph.of(model)
-    expect_shape(model, found.edge_graph() if isinstance(found, Scores) else found.graph, graph)
+    graph = found.edge_graph() if isinstance(found, Scores) else found.graph
+    expect_shape(model, graph.plain, Graph.of(model))
     theirs, ours = ungrouped(graph)
     if isinstance(found, Scores):
         scores = np.zeros(graph.edges.shape)

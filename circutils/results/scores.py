@@ -19,9 +19,9 @@ from circutils.io.formats import read_tensors
 from circutils.sites import HEAD_KINDS, is_site, parse, standard
 from circutils.stats import estimates
 lazy from circutils import plots
-lazy from circutils.results.graph import Graph
+lazy from circutils.results.graph import Graph, SpanGraph, stored_graph
 
-FORMAT = 1
+FORMAT = 2  # with spans; all else is written as format 1
 MAX_SCORES = 500_000_000  # that a method may keep
 
 
@@ -104,11 +104,13 @@ class Scores:
         """Write a safetensors file that `circutils.load_scores` reads."""
         table = self.per_pair
         header = {name: getattr(self, name) for name in ("method", "metric", "model", "dropped", "sign")}
-        header |= {"format": FORMAT, "graph": self.graph and asdict(self.graph)}
-        header |= {
-            name: [list(axis.names), axis.tolist()]
-            for name, axis in (("rows", table.index), ("columns", table.columns))
-        }
+        header |= {"format": 1, "graph": self.graph and asdict(self.graph)}
+        axes = {"rows": table.index, "columns": table.columns}
+        if self.graph and isinstance(self.graph, SpanGraph):
+            header["format"] = FORMAT
+            if table.index.equals(self.graph.index):  # millions of names would not fit the header
+                del axes["rows"]
+        header |= {name: [list(axis.names), axis.tolist()] for name, axis in axes.items()}
         parts = {"per_pair": table, "baseline": self.baseline, "counts": self.counts}
         arrays = {name: np.ascontiguousarray(part) for name, part in parts.items() if part is not None}
         write_whole(path, save(arrays, {"circutils.scores": json.dumps(header, default=_plain)}))
@@ -217,16 +219,18 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else str(value)
 
 
+def _axis(names: list[Any], labels: list[Any]) -> pd.Index:
+    if len(names) > 1:
+        return pd.MultiIndex.from_tuples(map(tuple, labels), names=names)
+    return pd.Index(labels, name=names[0])
+
+
 def load_scores(path: str | PathLike[str]) -> Scores:
     """Scores written by `Scores.save`."""
     expected = "a file of scores: give one written by Scores.save"
     header, arrays = read_tensors(path, "numpy", "circutils.scores", FORMAT, expected)
-    rows, columns = (
-        pd.MultiIndex.from_tuples(map(tuple, labels), names=names)
-        if len(names) > 1
-        else pd.Index(labels, name=names[0])
-        for names, labels in (header["rows"], header["columns"])
-    )
+    graph, columns = header["graph"] and stored_graph(header["graph"]), _axis(*header["columns"])
+    rows = _axis(*header["rows"]) if "rows" in header else graph.index
     return Scores(
         pd.DataFrame(arrays.pop("per_pair"), rows, columns),
         header["method"],
@@ -234,6 +238,6 @@ def load_scores(path: str | PathLike[str]) -> Scores:
         header["model"],
         tuple(header["dropped"]),
         sign=header["sign"],
-        graph=header["graph"] and Graph(**header["graph"]),
+        graph=graph,
         **{name: pd.Series(values, columns) for name, values in arrays.items()},
     )

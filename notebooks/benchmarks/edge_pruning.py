@@ -19,7 +19,7 @@ from torch import Tensor
 
 import circutils as cu
 from circutils.engine.checking import reading
-from circutils.methods.edges.minibatches import Minibatches
+from circutils.methods.edges.minibatches import EdgeBatches
 from circutils.methods.edges.runs import run_circuit
 from circutils.methods.edges.selection import Ranking
 from circutils.methods.edges.tasks import Task
@@ -59,7 +59,7 @@ def prune_edges(
     optimiser.add_param_group({"params": [multipliers], "maximize": True})
     steps, n_open, started = 0, int(edges.sum()), time.process_time()
     with reading(model, task.examples), torch.enable_grad():
-        minibatches = Minibatches(task, batch_size)
+        minibatches = EdgeBatches(task, batch_size)
         while (done := (time.process_time() - started) / seconds) < 1:
             soft = gates(of_edges, generator) * gates(of_nodes, generator) * edges
             expected = (chance_open(of_edges) * chance_open(of_nodes))[edges].sum()
@@ -67,7 +67,7 @@ def prune_edges(
             loss = multipliers[0] * excess + multipliers[1] * excess**2
             parts, mask = minibatches.draw(rng), (soft > 0).numpy()
             for rows in parts:
-                paired, _ = minibatches.get(rows)
+                paired, _, _ = minibatches.get(rows)
                 readout = paired.readout.with_residual(run_circuit(task, paired, mask, soft[None]))
                 loss = loss - task.metric.compute(readout).sum().cpu() / sum(map(len, parts))
             optimiser.zero_grad()

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 import slow
 import tiny
+from planted import plant
 
 import circutils as cu
 
@@ -53,3 +54,18 @@ def test_what_makes_no_sense_for_neurons_is_refused(model):
 def test_repeating_rows_does_not_narrow_an_interval(model):
     once, often = (cu.faithfulness(model, rows, ["a0.h1", "a1.h2"]) for rows in (ROWS, ROWS * 20))
     assert often[:3] == pytest.approx(once[:3], rel=1e-2)
+
+
+def test_learning_finds_planted_neurons_and_controls_match_their_layers():
+    model, pairs, truth = plant("either head", 0, n_pairs=48)
+    circuit = cu.learn_neurons(model, pairs, len(truth.neurons), steps=30)
+    assert set(circuit) == truth.neurons
+    controls = cu.control_circuits(circuit, 5)
+    assert len({tuple(own) for own in (circuit, *controls)}) == 6
+    assert all(list(map(sum, own.by_layer)) == list(map(sum, circuit.by_layer)) for own in controls)
+
+
+def test_learning_lowers_the_error_of_attributions_choice(model):
+    rows = tiny.pairs(24)
+    before, after = (cu.learn_neurons(model, rows, 20, steps=steps) for steps in (0, 80))
+    assert cu.faithfulness(model, rows, after).error < 0.9 * cu.faithfulness(model, rows, before).error

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from circutils.engine.metrics import as_metric
-from circutils.engine.tokens import preflight
+from circutils.engine.preflight import preflight
 from circutils.errors import InputError, listing
 from circutils.io.files import short_name
 from circutils.methods.audit.ability import ability, is_able

@@ -9,18 +9,20 @@ import numpy as np
 import pandas as pd
 
 from circutils.engine.metrics import MetricLike
-from circutils.engine.tokens import preflight
+from circutils.engine.preflight import preflight
 from circutils.errors import InputError, choose
 from circutils.io.pairs import read_pairs
 from circutils.io.splits import split_pairs
 from circutils.io.tables import Table
 from circutils.methods.audit.ability import ability, is_able
-from circutils.methods.audit.parts import KINDS, parts_of
+from circutils.methods.audit.parts import KINDS, Edges, Parts, parts_of
 from circutils.methods.audit.search import size_curve
 from circutils.methods.edges.learning import learn_edges
+from circutils.methods.edges.tasks import Task
 from circutils.models.model import Model
 from circutils.results.circuit_files import read_circuit
 from circutils.results.circuits import Circuit, Neurons
+from circutils.results.graph import SpanGraph
 from circutils.results.scores import Scores
 from circutils.results.verdicts import Finding
 from circutils.stats import balanced
@@ -38,6 +40,7 @@ class Case:
     _: KW_ONLY
     kind: str = "edges"  # of the circuit to find: edges, heads or neurons
     size: int = 0  # of the circuit to find; 0 chooses it
+    spans: str | Sequence[str] = ()  # "auto", columns or templates, for edges at spans
     budgets: Sequence[int] = ()  # other sizes to show
     metric: MetricLike = "logit_diff"
     n_pairs: int = 320
@@ -49,25 +52,33 @@ class Case:
 
     def __post_init__(self) -> None:
         choose("kind of circuit", self.kind, KINDS)
-        self._claimed: np.ndarray | None = None
-        if self.claimed is None:
-            self.parts = KINDS[self.kind](self.model, self.metric)
-        else:
-            circuit = read_circuit(self.model, self.claimed)
-            self.parts, self._claimed = parts_of(self.model, self.metric, circuit)
         if min(self.size, self.learn_steps) < 0 or min(self.n_pairs, self.n_exact, self.n_controls) < 1:
             raise InputError(
                 "size and learn_steps must be 0 or more, and the numbers of pairs and controls 1 or more."
             )
-        self.size = min(self.size, len(self.parts.names))
         table = read_pairs(self.pairs)
-        self.tokens = preflight(self.model, table).rename_axis("row")
+        self.tokens = preflight(self.model, table, self.spans).rename_axis("row")
         if self.by_group and self.tokens.group.nunique() < 2:
             raise InputError("Holding out whole groups needs a `group` column with two or more: add one.")
         self.usable = self._usable(table.assign(group=self.tokens.group.fillna("none")))
         self.discovery, self.held_out = split_pairs(
             self.usable, fraction=0.8, by_group=self.by_group, seed=self.seed
         )
+        self.parts, self._claimed = self._parts()
+        self.size = min(self.size, len(self.parts.names))
+
+    def _parts(self) -> tuple[Parts, np.ndarray | None]:
+        """What the circuit is made of, and any claimed one."""
+        model, metric = self.model, self.metric
+        graph = Task(model, self.usable, metric, "refuse", spans=self.spans).graph if self.spans else None
+        claimed: np.ndarray | None = None
+        if self.claimed is not None:
+            parts, claimed = parts_of(model, metric, read_circuit(model, self.claimed, graph=graph))
+        else:
+            parts = Edges(model, metric, graph) if self.kind == "edges" else KINDS[self.kind](model, metric)
+        if graph and not (isinstance(parts, Edges) and isinstance(parts.graph, SpanGraph)):
+            raise InputError("Only edges can be at spans, as in a9.h9->logits@end: leave out `spans`.")
+        return parts, claimed
 
     def _usable(self, table: pd.DataFrame) -> pd.DataFrame:
         """Up to `n_pairs` different pairs of equal length, with as many clean prompts as possible."""

@@ -141,7 +141,7 @@ class Measurements(Case):
         runs = {"no change": self.parts.run(pairs, [self.mask])}
         if self.other_measure:
             (runs["other measure"],) = run_circuits(self.model, pairs, [self.circuit], [self.other_measure])
-        backward = self.parts.run(trimming.swapped(pairs), [self.mask])
+        backward = self.parts.run(self.parts.swapped(pairs), [self.mask])
         runs["reversed"] = replace(
             backward, prompts=runs["no change"].prompts
         )  # corrupt prompts may be shared

@@ -8,15 +8,17 @@ import numpy as np
 import pandas as pd
 
 from circutils.engine.metrics import MetricLike, as_metric
+from circutils.engine.spans import NAMED
 from circutils.methods.attribution import attribute
 from circutils.methods.circuits.runs import Runs, run_circuits
 from circutils.methods.edges.attribution import attribute_edges, node_scores
 from circutils.methods.edges.controls import control_circuits
 from circutils.methods.edges.selection import Ranking
+from circutils.methods.paired import Pairs
 from circutils.models.components import list_components
 from circutils.models.model import Model
 from circutils.results.circuits import Circuit, Neurons
-from circutils.results.graph import Graph
+from circutils.results.graph import Graph, SpanGraph
 from circutils.results.scores import Scores, ranked
 from circutils.sites import parse
 from circutils.stats import random_controls
@@ -49,6 +51,10 @@ class Parts(ABC):
         (runs,) = run_circuits(self.model, pairs, list(map(self.circuit, masks)), [self.metric], ablation)
         return _Divergences(**vars(runs)) if as_metric(self.metric).needs_clean else runs
 
+    def swapped(self, pairs: pd.DataFrame) -> pd.DataFrame:
+        """The same pairs and answers, with the corrupt prompt as the one to reproduce."""
+        return pairs.assign(clean=pairs.corrupt, corrupt=pairs.clean)
+
     def pruned(self, mask: np.ndarray) -> np.ndarray:
         """Without the parts that join up with nothing."""
         return mask
@@ -70,16 +76,23 @@ class Parts(ABC):
 class Edges(Parts):
     kind = "edges"
 
-    def __init__(self, model: Model, metric: MetricLike) -> None:
+    def __init__(self, model: Model, metric: MetricLike, graph: Graph | None = None) -> None:
         super().__init__(model, metric)
-        self.graph = Graph.of(model)
+        self.graph = graph or Graph.of(model)
         self.names = self.graph.index
 
     def circuit(self, mask: np.ndarray) -> Circuit:
         return Circuit(self.graph.matrix(mask), self.graph, self.model.name)
 
     def attribute(self, pairs: pd.DataFrame) -> Scores:
-        return attribute_edges(self.model, pairs, metric=self.metric, per="pair")
+        return attribute_edges(self.model, pairs, metric=self.metric, per="pair", spans=self.graph)
+
+    def swapped(self, pairs: pd.DataFrame) -> pd.DataFrame:
+        """Spans are found in the clean prompt, so they are named first."""
+        if isinstance(self.graph, SpanGraph):
+            names = Pairs(self.model, pairs, self.metric, "refuse", self.graph).token_names
+            pairs = pairs.assign(**{NAMED: pd.Series(names, pairs.index, object)})
+        return super().swapped(pairs)
 
     def pruned(self, mask: np.ndarray) -> np.ndarray:
         return self.circuit(mask).prune().mask[self.graph.edges]
@@ -139,10 +152,11 @@ def parts_of(model: Model, metric: MetricLike, circuit: Circuit | Neurons) -> tu
         return NeuronParts(model, metric), circuit.mask
     if (
         len(circuit)
+        and not isinstance(circuit.graph, SpanGraph)
         and np.array_equal(circuit.mask, circuit.graph.among(circuit.mask.any(0)))
         and circuit.mask[-1, 0]
     ):
         n_mlps = sum(name[0] == "m" for name in circuit.nodes)
         nodes = Nodes(model, metric, with_mlps=n_mlps < model.n_layers or n_mlps == len(circuit.nodes))
         return nodes, nodes.names.isin(circuit.nodes)
-    return Edges(model, metric), circuit.mask[circuit.graph.edges]
+    return Edges(model, metric, circuit.graph), circuit.mask[circuit.graph.edges]

@@ -45,16 +45,11 @@ class Change(NamedTuple):
     after: float
 
 
-def swapped(pairs: pd.DataFrame) -> pd.DataFrame:
-    """The same pairs and answers, with the corrupt prompt as the one to reproduce."""
-    return pairs.assign(clean=pairs.corrupt, corrupt=pairs.clean)
-
-
 def remove_each(parts: Parts, mask: np.ndarray, strength: np.ndarray, pairs: pd.DataFrame) -> Removals:
     members, strength = np.flatnonzero(mask), strength * parts.pruned(mask)
     units = np.array_split(members[np.argsort(-strength[members])], max(1, min(len(members), _MOST_UNITS)))
     masks = [mask, *(_with(mask, unit, False) for unit in units)]
-    return Removals(units, parts.run(pairs, masks), parts.run(swapped(pairs), masks))
+    return Removals(units, parts.run(pairs, masks), parts.run(parts.swapped(pairs), masks))
 
 
 def droppable(
@@ -93,7 +88,7 @@ def missing(
 
 
 def _errors(parts: Parts, pairs: pd.DataFrame, masks: list[np.ndarray]) -> np.ndarray:
-    return (parts.run(pairs, masks).errors + parts.run(swapped(pairs), masks).errors) / 2
+    return (parts.run(pairs, masks).errors + parts.run(parts.swapped(pairs), masks).errors) / 2
 
 
 def _tries(most: int) -> list[int]:

@@ -53,7 +53,7 @@ def mib_circuits(scores: Scores, by: str = "magnitude") -> dict[float, Circuit]:
     """
     ranking = Ranking(scores, by)
     theirs, ours = ungrouped(ranking.graph)
-    counted = np.bincount(ours)[ranking.destinations].cumsum()
+    counted = np.bincount(ours)[ranking.places[0]].cumsum()
     total = int(theirs.edges.sum())
     return {share: ranking.circuit(int((counted <= int(share * total)).sum())) for share in MIB_SHARES}
 

@@ -9,6 +9,8 @@ import pandas as pd
 from circutils.engine.metrics import MetricLike
 from circutils.io.tables import Table
 from circutils.methods.circuits.runs import run_circuits
+from circutils.methods.edges.tasks import Task
+from circutils.methods.paired import Spans
 from circutils.models.model import Model
 from circutils.results.circuit_files import read_circuit
 from circutils.results.circuits import Circuit, Neurons
@@ -35,6 +37,7 @@ def evaluate_circuits(
     metric: MetricLike = "logit_diff",
     ablation: str = "corrupt",
     knockout: bool = False,
+    spans: Spans = None,
     unequal: str = "refuse",
     batch_size: int | None = None,
 ) -> pd.DataFrame:
@@ -45,8 +48,11 @@ def evaluate_circuits(
 
     An absent edge carries its source's output on the `"corrupt"` prompt; its `"mean"` at that position over
     the corrupt prompts of that length; or `"zero"`. An absent neuron carries its corrupt value.
+
+    A circuit with spans knows how to find them. `spans` is for bare names, such as `a9.h9->logits@end`.
     """
-    given = [read_circuit(model, circuit) for circuit in circuits.values()]
+    graph = Task(model, pairs, metric, unequal, spans=spans).graph if spans else None
+    given = [read_circuit(model, circuit, graph=graph) for circuit in circuits.values()]
     run = list(map(_complement, given)) if knockout else given
     runs, divergences = run_circuits(model, pairs, run, [metric, "kl"], ablation, unequal, batch_size)
     runs.expect_gap()

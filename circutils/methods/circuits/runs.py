@@ -17,6 +17,7 @@ from circutils.methods.edges.tasks import Task
 from circutils.methods.paired import Pairs
 from circutils.models.model import Model
 from circutils.results.circuits import Circuit, Neurons
+from circutils.results.graph import Graph, SpanGraph
 from circutils.stats import Estimate, bootstrap, ratio
 
 
@@ -87,8 +88,9 @@ def run_circuits(
         ends = [replace(first, mask=np.full_like(first.mask, kept)) for kept in (True, False)]
         batches = measure_neurons(task, [*ends, *cast(list[Neurons], circuits)], resolved, batch_size)
     else:
-        task = edges = Task(model, pairs, metrics[0], unequal, ablation)
-        masks = [edges.graph.edges, edges.graph.empty(), *(circuit.mask for circuit in circuits)]
+        graph, masks = _on_one_graph(Graph.of(model), cast(list[Circuit], circuits))
+        task = edges = Task(model, pairs, metrics[0], unequal, ablation, graph)
+        masks = [graph.plain.edges, graph.plain.empty(), *masks]
         batches = edges.each_batch(batch_size, lambda paired: measure_masks(edges, paired, masks, resolved))
     found = np.empty((len(metrics), 2 + len(circuits), len(task.table)))
     with reading(model, task.examples):
@@ -96,3 +98,18 @@ def run_circuits(
             found[..., rows] = values
     prompts = pd.factorize(task.table.clean)[0]
     return [Runs(full=own[0], empty=own[1], values=own[2:], prompts=prompts) for own in found]
+
+
+def _on_one_graph(graph: Graph, circuits: Sequence[Circuit]) -> tuple[Graph, list[np.ndarray]]:
+    """The first graph with spans, if any, and each mask with its spans in that order. A plain one holds at every span."""
+    masks = []
+    for circuit in circuits:
+        own = circuit.graph
+        if not isinstance(own, SpanGraph):
+            masks.append(circuit.mask)
+            continue
+        graph = graph if isinstance(graph, SpanGraph) else own
+        if (own.rule, set(own.spans)) != (graph.rule, set(graph.spans)):
+            raise InputError("Circuits with different spans cannot share their runs: evaluate them apart.")
+        masks.append(circuit.mask[list(map(own.spans.index, graph.spans))])
+    return graph, masks

@@ -30,12 +30,13 @@ from circutils.io.tables import Table
 from circutils.methods.edges.head_gradients import HeadGradients
 from circutils.methods.edges.states import State, read_point, state_of
 from circutils.methods.edges.tasks import Task
+from circutils.methods.paired import Spans
 from circutils.models import memory
 from circutils.models.kernels import contract
 from circutils.models.model import Model
 from circutils.models.precision import half
 from circutils.models.wiring import centred
-from circutils.results.graph import INPUT, Stage
+from circutils.results.graph import INPUT, SpanGraph, Stage
 from circutils.results.scores import MAX_SCORES, Scores
 
 _STEPS_KEPT = (
@@ -51,6 +52,7 @@ def attribute_edges(
     *,
     metric: MetricLike = "logit_diff",
     per: str | None = None,
+    spans: Spans = None,
     unequal: str = "refuse",
     batch_size: int | None = None,
 ) -> Scores:
@@ -59,11 +61,13 @@ def attribute_edges(
     `"eap-ig"` integrates at the midpoints of `steps` equal parts. `per="pair"` or `"group"` keeps those
     scores apart in `per_pair`. Cost: two forward passes and a backward one for EAP; two, and one of each
     for every step, for EAP-IG. All but the first cover just the tokens from where a pair's prompts diverge.
+
+    With `spans` (`"auto"`, columns or templates), each edge has a score for each span, and these add up to its own.
     """
     choose("method", method, ("eap", "eap-ig"))
     if steps < 1:
         raise InputError(f"steps is {steps}: make it 1 or more.")
-    task = Task(model, pairs, metric, unequal)
+    task = Task(model, pairs, metric, unequal, spans=spans)
     if method == "eap" and task.metric.needs_clean:
         raise InputError(
             "KL has no gradient on the clean run, so EAP would score every edge 0: use 'eap-ig'."
@@ -136,6 +140,7 @@ class _Batch:
         self.corrupt = task.state(self.corrupt_run)
         self.frame = Frame.of(task.model, self.tokens, self.tokens.width - width)
         self.readout = Readout.of(task.model, batch, task.table.iloc[rows], self.corrupt_run.last)
+        self.spans = task.span_columns(rows, batch.reads, width).flatten() if task.spans else None
 
     def scores(self, together: bool, scratch: _Scratch) -> Tensor:
         """The edges' scores summed over steps, [rows, edges], or if `together` over the rows too."""
@@ -231,18 +236,34 @@ class _Batch:
                 into_mlp[0] = others[Stage(stage.layer - 1, "mlp")][tokens]
                 reads, inputs = slice(reads.start - 1, reads.stop), space[len(deltas) :][: 1 + len(inputs)]
             upstream = deltas[graph.upstream(stage)]
-            exists = torch.from_numpy(graph.edges[reads, : len(upstream)])
-            upstream, inputs = (
-                part.view(len(part), n_rows, -1).transpose(0, 1) for part in (upstream, inputs)
-            )
-            products = contract(upstream[0], inputs[0]).T[None] if together else inputs @ upstream.mT
-            scores.append(products.float().cpu()[:, exists])
-        return torch.cat(scores, dim=1)
+            exists = torch.from_numpy(graph.plain.edges[reads, : len(upstream)])
+            scores.append(self._products(inputs, upstream, tokens, n_rows).flatten(2)[..., exists.flatten()])
+        return torch.cat(scores, dim=2).flatten(1)
+
+    def _products(self, gradients: Tensor, deltas: Tensor, tokens: slice, n_rows: int) -> Tensor:
+        """Of each gradient with each source, summed over a row's or a span's tokens: [rows, spans, destinations, sources]."""
+        if self.spans is None and n_rows == 1:
+            return contract(deltas.flatten(1), gradients.flatten(1)).T.float().cpu()[None, None]
+        n_tokens = deltas.shape[1]
+        n_parts = n_rows if self.spans is None else n_tokens
+        gradients, deltas = (x.view(len(x), n_parts, -1).transpose(0, 1) for x in (gradients, deltas))
+        products = (gradients @ deltas.mT).float().cpu()
+        if self.spans is None:
+            return products[:, None]
+        n_spans, row = len(self.task.spans), torch.arange(n_tokens) * n_rows // n_tokens
+        totals = products.new_zeros(n_rows * n_spans, *products.shape[1:])
+        return totals.index_add_(0, row * n_spans + self.spans[tokens], products).unflatten(
+            0, (n_rows, n_spans)
+        )
 
 
 def node_scores(edges: Scores) -> Scores:
-    """Each head's and MLP's attribution: the sum over the edges that leave it."""
+    """Each head's and MLP's attribution: the sum over the edges that leave it. With spans, one for each."""
     graph = edges.edge_graph()
-    senders = pd.Index(graph.sources, name="component")[graph.locate(edges.per_pair.index)[1]]
-    summed = edges.per_pair.groupby(senders).sum().reindex(graph.sources[1:], fill_value=0.0)
+    *span, _, source = graph.locate(edges.per_pair.index)
+    keys, labels = [np.array(graph.sources)[source]], pd.Index(graph.sources[1:], name="component")
+    if isinstance(graph, SpanGraph):
+        keys.append(np.array(graph.spans)[span[0]])
+        labels = pd.MultiIndex.from_product([labels, graph.spans], names=["component", "span"])
+    summed = edges.per_pair.groupby(keys).sum().reindex(labels, fill_value=0.0)
     return replace(edges, per_pair=summed, graph=None)

@@ -21,6 +21,13 @@ class _Store:
     """Apart from `Deltas`, whose token the graph would otherwise hold in a circle."""
 
     values: Tensor
+    by_token: bool
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        rows = self.values[: weights.shape[2]]
+        if not self.by_token:
+            return contract(weights[0], rows.T)
+        return (weights @ _in_parts(rows, len(weights))).transpose(0, 1).flatten(1)
 
     @cached_property
     def gradient(self) -> Tensor:
@@ -30,8 +37,8 @@ class _Store:
 class Deltas:
     """Space for `n_sources` rows, each as large as `like`."""
 
-    def __init__(self, like: Tensor, n_sources: int, differentiable: bool) -> None:
-        self.store, self.n_written = _Store(buffer(like, n_sources, like.numel())), 0
+    def __init__(self, like: Tensor, n_sources: int, differentiable: bool, by_token: bool) -> None:
+        self.store, self.n_written = _Store(buffer(like, n_sources, like.numel()), by_token), 0
         self.token = like.new_zeros((), requires_grad=True) if differentiable else None
 
     def append(self, rows: Tensor) -> None:
@@ -44,11 +51,12 @@ class Deltas:
     def weighted(self, weights: Tensor) -> Tensor:
         """`weights`, [pairs or 1, destinations, sources so far], times the rows.
 
-        The pairs' weights are all equal: their axis only keeps their gradients apart.
+        The pairs' weights are all equal: their axis only keeps their gradients apart. If `by_token`, the first axis is
+        the tokens, and each has weights of its own.
         """
         if self.token is not None:
             return _Weighted.apply(self.token, weights, self.store)
-        return contract(weights[0], self.store.values[: self.n_written].T)
+        return self.store.weighted(weights)
 
 
 class _Append(torch.autograd.Function):
@@ -67,14 +75,20 @@ class _Weighted(torch.autograd.Function):
     def forward(context: Any, token: Tensor, weights: Tensor, store: _Store) -> Tensor:
         context.store = store
         context.save_for_backward(weights)
-        return contract(weights[0].detach(), store.values[: weights.shape[2]].T)
+        return store.weighted(weights.detach())
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         (weights,), store = context.saved_tensors, context.store
-        n_pairs, _, n_sources = weights.shape
-        store.gradient[:n_sources].addmm_(weights[0].T, gradient)
-        by_pair, values = (
-            x.unflatten(1, (n_pairs, -1)).transpose(0, 1) for x in (gradient, store.values[:n_sources])
-        )
-        return gradient.new_zeros(()), by_pair @ values.mT, None
+        n_parts, _, n_sources = weights.shape
+        by_part, values = _in_parts(gradient, n_parts), _in_parts(store.values[:n_sources], n_parts)
+        if store.by_token:
+            _in_parts(store.gradient[:n_sources], n_parts).add_(weights.mT @ by_part)
+        else:
+            store.gradient[:n_sources].addmm_(weights[0].T, gradient)
+        return gradient.new_zeros(()), by_part @ values.mT, None
+
+
+def _in_parts(rows: Tensor, n: int) -> Tensor:
+    """A view with the pairs or tokens first."""
+    return rows.unflatten(1, (n, -1)).transpose(0, 1)

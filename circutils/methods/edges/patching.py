@@ -13,6 +13,7 @@ from circutils.errors import InputError, choose, unknown
 from circutils.io.tables import Table
 from circutils.methods.edges.runs import measure_masks
 from circutils.methods.edges.tasks import Paired, Task
+from circutils.methods.paired import Spans
 from circutils.models.components import Components, site_sets
 from circutils.models.model import Model
 from circutils.results.graph import Graph
@@ -27,6 +28,7 @@ def patch_edges(
     direction: str = "noise",
     *,
     metric: MetricLike = "logit_diff",
+    spans: Spans = None,
     unequal: str = "refuse",
     batch_size: int | None = None,
 ) -> Scores:
@@ -37,7 +39,7 @@ def patch_edges(
     forward passes, and for each edge the layers from its destination on.
     """
     choose("direction", direction, ("denoise", "noise"))
-    task = Task(model, pairs, metric, unequal)
+    task = Task(model, pairs, metric, unequal, spans=spans or getattr(edges, "graph", None))
     sets: Mapping[Any, Iterable[str]] = (
         edges
         if isinstance(edges, Mapping)
@@ -84,6 +86,8 @@ def patch_paths(
     grouped K/V, a head's key or value input is its group's. No head or MLP in between sees the change, and
     a sender that comes after every receiver scores 0. Options as in `patch_edges`.
     """
+    if options.get("spans"):
+        raise InputError("Paths are patched at every token: for spans, name the edges to `patch_edges`.")
     graph = Graph.of(model)
     into = np.zeros(len(graph.destinations), dtype=bool)
     for name in map(standard, [receivers] if isinstance(receivers, str) else receivers):

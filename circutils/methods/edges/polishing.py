@@ -8,7 +8,7 @@ from torch import Tensor
 
 from circutils.engine.checking import reading
 from circutils.engine.progress import progress
-from circutils.methods.edges.minibatches import Minibatches
+from circutils.methods.edges.minibatches import EdgeBatches
 from circutils.methods.edges.tasks import Task
 from circutils.results.circuits import Circuit
 
@@ -21,15 +21,15 @@ def polished(task: Task, circuit: Circuit, seed: int) -> Circuit:
     graph, rng = task.graph, np.random.default_rng(seed)
     is_in = torch.from_numpy(circuit.mask[graph.edges])
     with reading(task.model, task.examples):
-        minibatches = Minibatches(task, _BATCH_SIZE)
+        minibatches = EdgeBatches(task, _BATCH_SIZE)
 
         def exact_loss(is_in: Tensor) -> Tensor:
-            mask = graph.prune(graph.matrix(is_in.numpy()))
-            return _loss(torch.cat([minibatches.distances(rows, mask) for rows in parts]))
+            pruned = graph.prune(graph.matrix(is_in.numpy()))[graph.edges]
+            return _loss(torch.cat([minibatches.distances(rows, pruned) for rows in parts]))
 
         for _ in progress(range(_ROUNDS), "round"):
             parts = minibatches.draw(rng, _BATCHES)
-            found = [minibatches.linearised(rows, graph.matrix(is_in.numpy())) for rows in parts]
+            found = [minibatches.linearised(rows, is_in.numpy()) for rows in parts]
             distances, slopes = map(torch.cat, zip(*found, strict=True))
             best = _loss(distances)
             for swap in _swaps(distances, slopes, is_in):

@@ -47,19 +47,31 @@ def measure_masks(
 def run_circuit(task: Task, paired: Paired, mask: np.ndarray, soft: Tensor | None = None) -> Tensor:
     """What `logits` reads, [rows, 1, columns, width], with just the edges of `mask`.
 
-    `soft`, [rows or 1, destinations, sources], weighs those edges, alike in every row. It receives the gradient of
-    every edge that could change the result.
+    `soft`, with the mask's axes after one for the rows or of length 1, weighs those edges, alike in every row. It
+    receives the gradient of every edge that could change the result.
     """
-    graph, missing = task.graph, task.graph.edges & ~mask
+    graph, missing = task.graph.plain, task.graph.plain.edges & ~mask
     if soft is not None:
+        anywhere = _at_any_span(mask)
         # An edge between untouched nodes has no gradient, unless a norm of the heads' sum ties them together.
-        nodes = graph.reached_by(mask) | mask.any(0) | bool(task.model.architecture.attention_post_norm)
+        nodes = (
+            graph.reached_by(anywhere) | anywhere.any(0) | bool(task.model.architecture.attention_post_norm)
+        )
         return _from_absent(_Edges(task, paired, soft, graph.inputs_of(nodes), nodes))
     if missing.sum() < mask.sum() and paired.clean.streams:  # the learner does not keep the clean run
-        return _from_clean(
-            _Edges(task, paired, -torch.from_numpy(missing[None]).float(), missing.any(1), missing.any(0))
-        )
-    return _from_absent(_Edges(task, paired, torch.from_numpy(mask[None]).float(), mask.any(1), mask.any(0)))
+        return _from_clean(_weighted(task, paired, missing, -1))
+    return _from_absent(_weighted(task, paired, mask, 1))
+
+
+def _at_any_span(mask: np.ndarray) -> np.ndarray:
+    return mask.any(0) if mask.ndim == 3 else mask
+
+
+def _weighted(task: Task, paired: Paired, mask: np.ndarray, weight: float) -> _Edges:
+    anywhere = _at_any_span(mask)
+    return _Edges(
+        task, paired, weight * torch.from_numpy(mask[None]).float(), anywhere.any(1), anywhere.any(0)
+    )
 
 
 def _from_absent(edges: _Edges) -> Tensor:
@@ -124,6 +136,11 @@ class _Edges:
         # Δ is a difference, so it can be narrow. From a mean or from zero it is as large as the activation.
         self.dtype = precision.dtype if precision and task.ablation == "corrupt" else torch.float32
         self.weights, self.written = weights.to(x.device, self.dtype), list[int]()
+        # Split once, or the backward pass would fill a gradient of the whole for each stage.
+        stages = [*self.graph.stages, self.graph.logits]
+        starts = [self.graph.reads(stage).start for stage in stages[1:]]
+        sizes = np.diff([0, *starts, len(destinations)]).tolist()
+        self.by_stage = dict(zip(stages, self.weights.split(sizes, -2), strict=True))
         self.step = cached_tokens(x, self.graph.head_inputs)
         self.rows_in_chunk = max(1, self.step // x.shape[2])
         if len(weights) > 1:  # a row's gradient comes from one chunk
@@ -131,7 +148,11 @@ class _Edges:
         chunks = self.chunks(x.to(self.dtype))
         # A backward pass would keep every input of every head. For a long pair, it computes them again instead.
         self.recomputes = weights.requires_grad and x[..., 0].numel() > backward_tokens(task.model)
-        self.deltas = [Deltas(chunk, int(sources.sum()), weights.requires_grad) for chunk in chunks]
+        self.spans = paired.spans if weights.ndim == 4 else None
+        self.deltas = [
+            Deltas(chunk, int(sources.sum()), weights.requires_grad, self.spans is not None)
+            for chunk in chunks
+        ]
         self.write(INPUT, x)
 
     def lead_into(self, stage: Stage) -> bool:
@@ -146,7 +167,11 @@ class _Edges:
 
     def weights_into(self, stage: Stage, chosen: np.ndarray) -> Sequence[Tensor]:
         """For each chunk."""
-        weights = self.weights[:, self.graph.reads(stage).start + chosen][..., self.written]
+        weights = self.by_stage[stage][..., chosen, :][..., self.written]
+        if self.spans is not None:
+            first_of_row = torch.arange(len(weights))[:, None] * weights.shape[1]
+            of_tokens = (first_of_row + self.spans).flatten().to(weights.device)
+            return weights.flatten(0, 1).index_select(0, of_tokens).split(self.step)
         return weights.split(self.rows_in_chunk) if len(weights) > 1 else [weights] * len(self.deltas)
 
     def read_one(self, stage: Stage, x: Tensor) -> Tensor:

@@ -37,16 +37,14 @@ class Ranking:
     def __init__(self, scores: Scores, by: str = "magnitude") -> None:
         self.graph, self.model = scores.edge_graph(), scores.model
         self.order, self.values = ranked(scores, by)
-        self.destinations, self.sources = (
-            ends[self.order] for ends in self.graph.locate(scores.per_pair.index)
-        )
+        self.places = tuple(axis[self.order] for axis in self.graph.locate(scores.per_pair.index))
 
     def circuit(self, size: int, method: str = "top", prune: bool = True) -> Circuit:
         choose("method", method, ("top", "greedy"))
         if size < 0:
             raise InputError(f"A circuit cannot have {size} edges: ask for 0 or more.")
         ranks, mask = slice(size) if method == "top" else self._greedy(size), self.graph.empty()
-        mask[self.destinations[ranks], self.sources[ranks]] = True
+        mask[tuple(axis[ranks] for axis in self.places)] = True
         return Circuit(self.graph.prune(mask) if prune else mask, self.graph, self.model)
 
     def connected(self) -> Ranking:
@@ -56,32 +54,39 @@ class Ranking:
         """
         graph, n = self.graph, len(self.values)
         ranks = np.full(graph.edges.shape, n)
-        ranks[self.destinations, self.sources] = np.arange(n)
-        from_input, to_logits = np.zeros(len(graph.sources), int), np.zeros(len(graph.destinations), int)
+        ranks[self.places] = np.arange(n)
+        from_input, to_logits = np.zeros_like(ranks[..., 0, :]), np.where(graph.outputs, 0, n)
         for stage in graph.stages:
             reads, writes = graph.reads(stage), graph.writes(stage)
-            at_inputs = np.maximum(ranks[reads], from_input).min(1)
-            from_input[writes] = np.where(graph.feeds[reads, writes], at_inputs[:, None], n).min(0)
+            at_inputs = np.maximum(ranks[..., reads, :], from_input[..., None, :]).min(-1)
+            at_inputs = graph.across_spans(at_inputs, np.min, reads)
+            from_input[..., writes] = np.where(graph.feeds[reads, writes], at_inputs[..., None], n).min(-2)
         for stage in reversed(graph.stages):
             reads, writes = graph.reads(stage), graph.writes(stage)
-            at_outputs = np.maximum(ranks[:, writes], to_logits[:, None]).min(0)
-            to_logits[reads] = np.where(graph.feeds[reads, writes], at_outputs, n).min(1)
-        joins = np.max([np.arange(n), from_input[self.sources], to_logits[self.destinations]], axis=0)
+            at_outputs = np.maximum(ranks[..., writes], to_logits[..., None]).min(-2)
+            at_inputs = np.where(graph.feeds[reads, writes], at_outputs[..., None, :], n).min(-1)
+            to_logits[..., reads] = graph.across_spans(at_inputs, np.min, reads)
+        *span, destination, source = self.places
+        joins = np.max([np.arange(n), from_input[*span, source], to_logits[*span, destination]], axis=0)
         order, ranking = np.argsort(joins, kind="stable"), copy(self)
-        ranking.order = self.order[order]
-        ranking.destinations, ranking.sources = self.destinations[order], self.sources[order]
+        ranking.order, ranking.places = self.order[order], tuple(axis[order] for axis in self.places)
         return ranking
 
     def _greedy(self, size: int) -> Any:
-        order = np.argsort(self.destinations, kind="stable")
-        into = np.split(
-            order, np.searchsorted(self.destinations[order], range(1, len(self.graph.destinations)))
-        )
-        frontier, closed, chosen = into[-1].tolist(), np.ones(len(into), dtype=bool), list[int]()
+        graph, (*span, _, sources) = self.graph, self.places
+        destinations = np.ravel_multi_index(self.places[:-1], graph.outputs.shape)
+        order = np.argsort(destinations, kind="stable")
+        into = np.split(order, np.searchsorted(destinations[order], range(1, graph.outputs.size)))
+        nodes, is_open = np.zeros_like(graph.edges[..., 0, :]), graph.outputs
+        frontier, chosen = into[-1].tolist(), list[int]()
         while frontier and len(chosen) < size:
             chosen.append(heapq.heappop(frontier))
-            for destination in np.flatnonzero(self.graph.feeds[:, self.sources[chosen[-1]]] & closed):
-                closed[destination] = False
+            node = tuple(axis[chosen[-1]] for axis in (*span, sources))
+            if nodes[node]:
+                continue
+            nodes[node] = True
+            was_open, is_open = is_open, graph.inputs_of(nodes)
+            for destination in np.flatnonzero(is_open & ~was_open):
                 for rank in into[destination].tolist():
                     heapq.heappush(frontier, rank)
         return chosen

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,11 +18,11 @@ from circutils.engine.recording import Recording, Wanted, record_run
 from circutils.errors import InputError, choose, listing
 from circutils.io.tables import Table
 from circutils.methods.edges.states import State, added_up, points_of, state_of
-from circutils.methods.paired import Pairs
+from circutils.methods.paired import Pairs, Spans
 from circutils.models import memory
 from circutils.models.model import Model
 from circutils.models.wiring import Wiring
-from circutils.results.graph import Graph, Stage
+from circutils.results.graph import Graph, SpanGraph, Stage
 
 ABLATIONS = ("corrupt", "mean", "zero")
 
@@ -37,6 +37,7 @@ class Paired:
     clean: State
     absent: State
     readout: Readout  # of the clean prompts
+    spans: Tensor | None  # [rows, columns]
 
     def plan(self, state: State) -> Plan:
         """For a run that is measured from this one."""
@@ -47,11 +48,19 @@ class Task(Pairs):
     """A model, pairs of equal length and a metric, ready for edge methods. Use it inside `reading`."""
 
     def __init__(
-        self, model: Model, pairs: Table, metric: MetricLike, unequal: str, ablation: str = "corrupt"
+        self,
+        model: Model,
+        pairs: Table,
+        metric: MetricLike,
+        unequal: str,
+        ablation: str = "corrupt",
+        spans: Spans = None,
     ) -> None:
         choose("ablation", ablation, ABLATIONS)
         self.graph, self.ablation = Graph.of(model), ablation
-        super().__init__(model, pairs, metric, unequal)
+        super().__init__(model, pairs, metric, unequal, spans)
+        if self.spans:
+            self.graph = SpanGraph(**asdict(self.graph), rule=self.rule, spans=self.spans)
         self.wirings = [Wiring(model, block) for block in model.blocks()]
         self.points = points_of(self.graph)
         self._means: dict[int, dict[Stage, Tensor]] = {}
@@ -97,7 +106,8 @@ class Task(Pairs):
         readout = Readout.of(self.model, batch, self.table.iloc[rows], clean.last)
         readout.clean = readout.with_residual(clean.last)
         frame = Frame.of(self.model, tokens, tokens.width - width)
-        return Paired(rows, frame, corrupt.keys_values, self.state(clean), absent, readout)
+        spans = self.span_columns(rows, batch.reads, width) if self.spans else None
+        return Paired(rows, frame, corrupt.keys_values, self.state(clean), absent, readout, spans)
 
     def _ablated(self, corrupt: State, batch: Batch) -> State:
         """Sources set to zero or, over the prompt, to their means."""

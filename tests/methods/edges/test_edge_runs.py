@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import circutils as cu
-from circutils.methods.edges.minibatches import Minibatches
+from circutils.methods.edges.minibatches import EdgeBatches
 from circutils.methods.edges.runs import run_circuit
 from circutils.methods.edges.tasks import Task
 from circutils.results.graph import Graph
@@ -106,7 +106,7 @@ def test_the_gradient_of_a_sparse_mask_leaves_out_no_edge(edge_model):
 def test_each_pairs_slopes_are_those_of_that_pair_alone(model, cached, monkeypatch):
     monkeypatch.setattr("circutils.models.memory._CACHED_NUMBERS", cached)
     task = Task(model, ROWS, "logit_diff", "refuse")
-    minibatches, mask = Minibatches(task, 3), task.graph.mask(all_edges(model)[::2])
+    minibatches, mask = EdgeBatches(task, 3), task.graph.index.isin(all_edges(model)[::2])
     together = minibatches.linearised((0, 1, 2), mask)
     alone = [minibatches.linearised((row,), mask) for row in range(3)]
     for found, expected in zip(together, zip(*alone, strict=True), strict=True):
