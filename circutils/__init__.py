@@ -26,6 +26,7 @@ lazy from circutils.methods.edges.controls import control_circuits
 lazy from circutils.methods.edges.learning import learn_circuit, learn_edges
 lazy from circutils.methods.edges.patching import patch_edges, patch_paths
 lazy from circutils.methods.edges.selection import select_circuit
+lazy from circutils.methods.explaining.explain import explain
 lazy from circutils.methods.labels import Classifier, read_labelled
 lazy from circutils.methods.lenses import direct_logits, logit_lens, top_tokens
 lazy from circutils.methods.patching import intervene, patch, patch_positions
@@ -47,6 +48,7 @@ lazy from circutils.models.precision import mixed_precision
 lazy from circutils.results.circuit_files import read_circuit
 lazy from circutils.results.circuits import Circuit, Neurons
 lazy from circutils.results.claims import Claims
+lazy from circutils.results.mechanisms import Mechanism
 lazy from circutils.results.mib import read_mib_scores, save_mib
 lazy from circutils.results.scores import Scores, load_scores
 lazy from circutils.results.verdicts import Verdict
@@ -60,6 +62,7 @@ __all__ = [
     "Claims",
     "Classifier",
     "InputError",
+    "Mechanism",
     "Model",
     "Neurons",
     "Relation",
@@ -83,6 +86,7 @@ __all__ = [
     "direct_logits",
     "disable_heads",
     "evaluate_circuits",
+    "explain",
     "faithfulness",
     "faithfulness_curve",
     "generate",

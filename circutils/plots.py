@@ -47,7 +47,7 @@ def panels(n: int, title: str, *, height: float = 3.5, width: float = 3.4, **opt
     """`n` axes side by side under one title."""
     with _themed():
         figure, axes = plt.subplots(1, n, figsize=(max(7.5, width * n), height), squeeze=False, **options)
-        figure.suptitle(_plain(title), x=0.01, ha="left", fontsize=11)
+        figure.suptitle(plain(title), x=0.01, ha="left", fontsize=11)
     return axes[0]
 
 
@@ -58,11 +58,11 @@ def drawing(
     with _themed():
         ax = ax or plt.subplots(figsize=size)[1]
         yield ax
-        ax.set_title(_plain(title), wrap=True)
-        ax.set(xlabel=_plain(xlabel), ylabel=_plain(ylabel))
+        ax.set_title(plain(title), wrap=True)
+        ax.set(xlabel=plain(xlabel), ylabel=plain(ylabel))
 
 
-def _plain(text: object) -> str:
+def plain(text: object) -> str:
     """Text that matplotlib will not read as a formula: a prompt's $ is a dollar sign."""
     escaped = str(text).replace("$", r"\$")
     return " " * escaped.startswith("_") + escaped  # a legend leaves out what starts with _
@@ -104,7 +104,7 @@ def _series(table: pd.DataFrame, hue: str | None) -> Iterator[tuple[int, pd.Data
         for name, marker in zip(names, cycle(_MARKERS))
     }
     for at, (name, rows) in enumerate(groups.items()):
-        yield at, rows, styles[name] | {"label": _plain(name), "markersize": 4.5}
+        yield at, rows, styles[name] | {"label": plain(name), "markersize": 4.5}
 
 
 def heatmap(
@@ -124,8 +124,8 @@ def heatmap(
     limit = limit or float(np.nanmax(np.abs(table.to_numpy(float)))) or 1.0
     with drawing(ax, size, title, str(table.columns.name or ""), str(table.index.name or "")) as ax:
         ax.set_facecolor("0.85")
-        scale = {"cmap": "RdBu", "vmin": -limit, "vmax": limit, "cbar_kws": {"label": _plain(label)}}
-        sns.heatmap(table.rename(index=_plain, columns=_plain), ax=ax, **scale | options)
+        scale = {"cmap": "RdBu", "vmin": -limit, "vmax": limit, "cbar_kws": {"label": plain(label)}}
+        sns.heatmap(table.rename(index=plain, columns=plain), ax=ax, **scale | options)
         ax.tick_params(length=0)
         ax.tick_params(axis="y", rotation=0)
     return ax
@@ -155,7 +155,7 @@ def intervals(
             ax.axvline(reference, color="0.75", linewidth=0.8, zorder=0)
         ax.locator_params(axis="x", nbins=5)
         ax.set_yticks(
-            range(len(labels)), [_plain(str(label)[:60] + "…" * (len(str(label)) > 60)) for label in labels]
+            range(len(labels)), [plain(str(label)[:60] + "…" * (len(str(label)) > 60)) for label in labels]
         )
         ax.set_ylim(max(len(labels), 1) - 0.5, -0.5)
         if hue and len(table):
@@ -206,7 +206,7 @@ def curves(
 def dendrogram(tree: np.ndarray, labels: Iterable[Any], ax: Axes | None = None, *, title: str = "") -> Axes:
     """A `similarity.family_tree`, on an axis of the similarity α at which branches join."""
     with drawing(ax, (6.5, 4.5), title, "similarity α", "") as ax:
-        names, style = [_plain(label) for label in labels], {"link_color_func": lambda _: COLOURS[0]}
+        names, style = [plain(label) for label in labels], {"link_color_func": lambda _: COLOURS[0]}
         hierarchy.dendrogram(tree, ax=ax, labels=names, orientation="left", leaf_font_size=8, **style)
         ax.xaxis.set_major_formatter(lambda distance, _: f"{1 - distance:.2g}")
         ax.spines.left.set_visible(False)
@@ -225,7 +225,7 @@ def points(places: np.ndarray, kinds: pd.Series, ax: Axes | None = None, *, titl
         spots = _label_spots(ax.transLimits.transform(places), [len(str(name)) for name in kinds.index])
         for name, place, spot in zip(kinds.index, places, spots, strict=True):
             style = {"ha": "center", "va": "center", "fontsize": 7, "arrowprops": line}
-            ax.annotate(_plain(name), place, spot, textcoords="axes fraction", **style)
+            ax.annotate(plain(name), place, spot, textcoords="axes fraction", **style)
     return ax
 
 

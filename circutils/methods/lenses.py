@@ -1,6 +1,7 @@
 """Read the inside of a model through its unembedding: the stream at each layer, and what each part writes to it."""
 
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from itertools import batched
 from typing import Any
 
@@ -59,7 +60,7 @@ def direct_logits(
     logit less the biases. The final norm divides by what it does on that prompt, and any soft cap is left out. Subtract
     the average for centred logits. Answers and distractors must be single tokens. Cost: one forward pass.
     """
-    table, parts = read_prompts(prompts), _Parts(model, components)
+    table, parts = read_prompts(prompts), Writers(model, components)
     examples = tokenize(model, table, ("answer", "distractor"))
     if long := [e.row for e in examples if sum(map(len, e.answers + e.distractors)) > 2]:
         raise InputError(
@@ -118,7 +119,7 @@ def top_tokens(
     Rows are labelled by component and `rank`, from 1 and from −1. `logit` is the part's direct effect, as in
     `direct_logits`, less that on the average token, and averaged over the prompts. Cost: one forward pass.
     """
-    parts, examples = _Parts(model, components), tokenize(model, read_prompts(prompts))
+    parts, examples = Writers(model, components), tokenize(model, read_prompts(prompts))
     if not 1 <= n <= model.config.vocab_size:
         raise InputError(f"Cannot list {n} tokens: ask for 1 or more, and no more than the vocabulary has.")
     means, rows = dict.fromkeys(parts.points, torch.zeros(())), list[tuple[Any, int, str, float]]()
@@ -128,11 +129,8 @@ def top_tokens(
                 point: mean + parts.features(run, point).sum(0) / len(examples)
                 for point, mean in means.items()
             }
-        unembedding = matrix_of(model.module.get_output_embeddings())[0].T[: len(model.tokenizer)]
-        for some in batched(parts.sets.items(), max(1, _MOST_LOGITS // len(unembedding)), strict=False):
-            written = torch.stack([parts.written(means, sites).to(unembedding.device) for _, sites in some])
-            logits = finite(model, matmul(centred(parts.norm, written) * parts.gain.to(written), unembedding))
-            logits -= logits.mean(-1, keepdim=True)
+        for some in batched(parts.sets.items(), max(1, _MOST_LOGITS // len(model.tokenizer)), strict=False):
+            logits = parts.logits(torch.stack([parts.written(means, sites) for _, sites in some]))
             for (label, _), own in zip(some, logits, strict=True):
                 ids = torch.cat([own.topk(n).indices, own.topk(n, largest=False).indices]).tolist()
                 ranks = [*range(1, n + 1), *range(-1, -n - 1, -1)]
@@ -145,7 +143,7 @@ def top_tokens(
     )
 
 
-class _Parts:
+class Writers:
     """Parts that write to the residual stream, as the final norm passes them on."""
 
     def __init__(self, model: Model, components: Components) -> None:
@@ -174,6 +172,18 @@ class _Parts:
     def through_norm(self, vectors: Tensor) -> Tensor:
         """Rows of the unembedding as they act on the stream, but for the norm's scale."""
         return centred(self.norm, vectors * self.gain.to(vectors))
+
+    @cached_property
+    def _unembedding(self) -> Tensor:
+        return matrix_of(self.model.module.get_output_embeddings())[0].T[: len(self.model.tokenizer)]
+
+    def logits(self, written: Tensor) -> Tensor:
+        """What vectors of the stream add to each token's logit beyond the average, but for the norm's scale."""
+        written = written.to(self._unembedding.device)
+        logits = finite(
+            self.model, matmul(centred(self.norm, written) * self.gain.to(written), self._unembedding)
+        )
+        return logits - logits.mean(-1, keepdim=True)
 
     def written(self, features: dict[Point, Tensor], sites: list[Site]) -> Tensor:
         total = torch.zeros(self.model.width)

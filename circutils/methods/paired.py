@@ -4,6 +4,7 @@ Attribution and every edge method start from here.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -23,7 +24,16 @@ from circutils.models import memory
 from circutils.models.model import Model, expect_decoder
 from circutils.results.graph import Graph, SpanGraph
 
-type Spans = str | Sequence[str] | Graph | None  # a rule, or a graph that has one or none
+
+@dataclass(frozen=True)
+class FoundSpans:
+    """Those of a whole table, for working on some of its rows."""
+
+    rule: Rule
+    spans: tuple[str, ...]
+
+
+type Spans = str | Sequence[str] | FoundSpans | Graph | None  # a rule, or what has one
 
 
 class Pairs:
@@ -38,7 +48,7 @@ class Pairs:
         self.model, self.table, self.examples, self.metric = model, kept.table, kept.examples, kept.metric
         self.rule: Rule = ()
         self.spans: tuple[str, ...] = ()
-        if isinstance(spans, SpanGraph):
+        if isinstance(spans, FoundSpans | SpanGraph):
             self.rule, self.spans = spans.rule, spans.spans
         elif spans and not isinstance(spans, Graph):
             self.rule = as_rule(spans)

@@ -13,7 +13,7 @@ from circutils.io.files import short_name, write_whole
 from circutils.results.graph import Graph, SpanGraph
 from circutils.results.scores import Scores
 lazy from circutils.models.model import Model
-lazy from circutils.results.diagrams import draw_circuit
+lazy from circutils.results import layouts
 
 FORMAT = 2  # with spans; all else is written as format 1
 
@@ -36,9 +36,11 @@ class Circuit:
         return replace(self, mask=self.graph.prune(self.mask))
 
     def plot(self, ax: Axes | None = None, *, scores: Scores | None = None, title: str | None = None) -> Axes:
-        """A diagram with the input at the bottom. With `scores`, stronger edges are thicker."""
+        """A diagram with the input at the bottom. With `scores`, edges show their sign and strength."""
         title = title or f"{len(self):,} edges of {short_name(self.model)}"
-        return draw_circuit(self.graph, self.mask, ax, scores, title)
+        if len(self) > layouts.MOST_EDGES:
+            title += f" ({'a sample of' if scores is None else 'the strongest'} {layouts.MOST_EDGES})"
+        return layouts.circuit_diagram(self.graph, self.mask, scores).draw(ax, title)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a JSON file that `read_circuit` reads."""

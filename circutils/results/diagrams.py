@@ -1,79 +1,141 @@
-"""A circuit as a diagram: the input at the bottom, the logits at the top, and a row for each stage in use."""
+"""A diagram of boxes and signed arrows, with the input at the bottom. Lengths are in points."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.patches import PathPatch
+from matplotlib.patches import FancyBboxPatch, PathPatch
 from matplotlib.path import Path
 
-from circutils.plots import COLOURS, CONTROL, drawing, legend_below
-from circutils.results.graph import Graph
-from circutils.results.scores import Scores
+from circutils.plots import COLOURS, CONTROL, drawing, legend_below, plain
+from circutils.results.links import Node
+from circutils.results.routing import route
 
-MOST_EDGES = 150
-_KINDS = {"<q>": ("query", COLOURS[0]), "<k>": ("key", COLOURS[1]), "<v>": ("value", COLOURS[2])}
-_OTHER = ("MLP or logits", CONTROL)
+FONT, LINE, LETTER, PAD = 7.0, 8.5, 4.4, 3.0
+_SIGNS = {1: COLOURS[0], -1: COLOURS[1], 0: CONTROL}
+_FILLS = {1: "#e3f0f8", -1: "#fbe9dd", 0: "#f2f2f2"}
+DASHES = {"value": (), "query": (3.5, 1.5), "key": (1, 1.3)}
 
 
-def draw_circuit(graph: Graph, mask: np.ndarray, ax: Axes | None, scores: Scores | None, title: str) -> Axes:
-    names = graph.names(mask)
-    strength = pd.Series(1.0, names) if scores is None else scores.to_series().reindex(names).fillna(0).abs()
-    if len(names) > MOST_EDGES:
-        if scores is None:  # a sample from every depth, where the first few would all be early
-            strength = strength.sample(frac=1, random_state=0)
-        strength = strength.nlargest(MOST_EDGES)
-        title += f" ({'a sample of' if scores is None else 'the strongest'} {MOST_EDGES})"
-    widths = 0.5 + (0.4 if scores is None else 3) * np.sqrt(strength / (strength.max() or 1))
-    links, logits, used = [], len(graph.sources), mask.any(0)
-    for v, u, width in zip(*graph.locate(strength.index), widths, strict=True):
-        fed = (
-            np.flatnonzero(graph.feeds[v] & used)
-            if (graph.feeds[v] & used).any()
-            else np.flatnonzero(graph.feeds[v])
+@dataclass
+class Box:
+    nodes: list[Node]
+    names: list[str]  # lines in bold
+    notes: list[str] = field(default_factory=list)  # lines under them
+    sign: int = 0
+    is_doubted: bool = False
+    x: float = 0  # of the centre
+    y: float = 0
+
+    @property
+    def width(self) -> float:
+        return 2 * PAD + max(
+            [LETTER * len(line) for line in self.names] + [0.85 * LETTER * len(line) for line in self.notes]
         )
-        links += [
-            (int(u), int(node), _KINDS.get(graph.destinations[v][-3:], _OTHER), width)
-            for node in (fed if len(fed) else [logits])
-        ]
-    places, labels = _layout([link[:2] for link in links], logits, graph.n_heads), [*graph.sources, "logits"]
-    top = places[logits][1]
 
-    with drawing(ax, (9, 1.6 + 0.42 * top), title, "", "") as ax:
-        for u, node, (kind, colour), width in sorted(links, key=lambda link: link[3]):
-            (x0, y0), (x1, y1) = places[u], places[node]
-            x1 += {"query": -0.018, "value": 0.018}.get(kind, 0)
-            bow = (
-                0.012 * (y1 - y0 - 1) * np.sign(x0 + x1 - 1 or 1) * (abs(x1 - x0) < 0.1)
-            )  # around nodes in between
-            points = [(x0, y0), (x0 + bow, (y0 + y1) / 2), (x1 + bow, (y0 + y1) / 2), (x1, y1)]
-            curve = Path(points, [Path.MOVETO, *[Path.CURVE4] * 3])
-            ax.add_patch(PathPatch(curve, fill=False, edgecolor=colour, linewidth=width, alpha=0.6))
-        for node, (x, y) in places.items():
-            box = {
-                "boxstyle": "round,pad=0.3",
-                "facecolor": "white" if labels[node][0] == "a" else "0.9",
-                "linewidth": 0.6,
-            }
-            ax.text(x, y, labels[node], ha="center", va="center", fontsize=8, bbox=box)
-        for kind, colour in (*_KINDS.values(), _OTHER):
-            ax.add_line(Line2D([], [], color=colour, label=f"into {kind}"))
-        legend_below(ax, 4, gap=0)
-        ax.set(xlim=(-0.08, 1.08), ylim=(-0.5, top + 0.5))
-        ax.set_axis_off()
-    return ax
+    @property
+    def height(self) -> float:
+        return 2 * PAD + LINE * (len(self.names) + len(self.notes)) - 1
 
 
-def _layout(links: list[tuple[int, int]], logits: int, n_heads: int) -> dict[int, tuple[float, float]]:
-    """MLPs form a spine on the left. Heads stand to its right, each near the mean of its neighbours."""
-    nodes = sorted({0, logits, *(end for link in links for end in link)})
-    stages = {node: (node - 1) // (n_heads + 1) * 2 + (node % (n_heads + 1) == 0) for node in nodes}
-    rows = [[node for node in nodes if stages[node] == stage] for stage in sorted(set(stages.values()))]
-    is_head = {node: 0 < node < logits and stages[node] % 2 == 0 for node in nodes}
-    x = {node: 0.6 if node == logits else 0.1 for node in nodes}
-    for _ in range(4):
-        for at, row in enumerate(row for row in rows if is_head[row[0]]):
-            row.sort(key=lambda node: np.mean([x[a + b - node] for a, b in links if node in (a, b)]))
-            stagger = 0.25 * (at % 3 - 1)  # so that heads of neighbouring rows do not line up
-            x |= {node: 0.25 + 0.75 * (i + 0.5 + stagger) / len(row) for i, node in enumerate(row)}
-    return {node: (x[node], y) for y, row in enumerate(rows) for node in row}
+def arrows_between(boxes: list[Box], links: pd.DataFrame) -> pd.DataFrame:
+    """The links summed from box to box, strongest first. Each arrow has the `kind` of its strongest link."""
+    numbers = {node: at for at, box in enumerate(boxes) for node in box.nodes}
+    table = links.assign(
+        **{end: [numbers.get(node, -1) for node in links[end]] for end in ("source", "target")}
+    )
+    table = table.query("source != target and source >= 0 and target >= 0").sort_values(
+        "effect", key=abs, ascending=False
+    )
+    arrows = table.groupby(["source", "target"]).agg(
+        kind=("kind", "first"), effect=("effect", "sum"), edges=("edge", list)
+    )
+    return arrows.reset_index().sort_values(
+        "effect", key=abs, ascending=False, kind="stable", ignore_index=True
+    )
+
+
+@dataclass
+class Diagram:
+    boxes: list[Box]
+    arrows: pd.DataFrame
+    bands: list[tuple[float, float]] = field(default_factory=list)  # the sides of each span's column
+
+    @property
+    def size(self) -> tuple[float, float]:
+        right = max([box.x + box.width / 2 + 8 for box in self.boxes] + [side for _, side in self.bands])
+        return right, max(box.y + box.height / 2 for box in self.boxes) + 4
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        centres = np.array([(box.x, box.y) for box in self.boxes])
+        halves = np.array([(box.width, box.height) for box in self.boxes]) / 2
+
+        def ports(own: str, other: str, side: int) -> np.ndarray:
+            """Spread along a box's top or bottom, in the order of the other ends."""
+            at = self.arrows[own].to_numpy(int)
+            others = pd.Series(centres[self.arrows[other].to_numpy(int), 0]).groupby(at)
+            share = (others.rank(method="first") / (others.transform("size") + 1)).to_numpy()
+            return centres[at] + halves[at] * np.column_stack([2 * share - 1, np.full(len(at), side)])
+
+        return route(
+            centres,
+            halves,
+            list(zip(ports("source", "target", 1), ports("target", "source", -1), strict=True)),
+        )
+
+    @property
+    def widths(self) -> np.ndarray:
+        strength = self.arrows.effect.abs().to_numpy()
+        return (
+            0.45 + 2.2 * np.sqrt(strength / strength.max()) if strength.any() else np.full(len(strength), 0.7)
+        )
+
+    def draw(self, ax: Axes | None, title: str) -> Axes:
+        width, height = self.size
+        with drawing(ax, (max(width, 260) / 72 + 0.1, height / 72 + 0.75), title, "", "") as ax:
+            for left, right in self.bands[::2]:
+                ax.axvspan(left, right, color="0.96", linewidth=0, zorder=0)
+            drawn = zip(self.arrows.itertuples(), self.paths, self.widths, strict=True)
+            for arrow, path, thickness in reversed(list(drawn)):
+                colour = _SIGNS[int(np.sign(arrow.effect))]
+                style = {"linewidth": thickness, "linestyle": (0, DASHES[arrow.kind]), "alpha": 0.75}
+                ax.add_patch(PathPatch(path, fill=False, edgecolor=colour, **style))
+            for box in self.boxes:
+                _draw_box(ax, box)
+            signs = {"helps": 1, "hurts": -1} if self.arrows.effect.any() else {}
+            for label, sign in signs.items():
+                ax.add_line(Line2D([], [], color=_SIGNS[sign], label=label))
+            for kind in ("query", "key"):
+                ax.add_line(
+                    Line2D([], [], color=CONTROL, linestyle=(0, DASHES[kind]), label=f"into a {kind}")
+                )
+            legend_below(ax, 4, gap=0)
+            ax.set(xlim=(0, width), ylim=(0, height), aspect="equal")
+            ax.set_axis_off()
+        return ax
+
+
+def _draw_box(ax: Axes, box: Box) -> None:
+    top, outline = box.y + box.height / 2, {"linewidth": 0.7, "linestyle": "--" if box.is_doubted else "-"}
+    corner, colours = (
+        (box.x - box.width / 2, top - box.height),
+        {"facecolor": _FILLS[box.sign], "edgecolor": _SIGNS[box.sign]},
+    )
+    ax.add_patch(
+        FancyBboxPatch(corner, box.width, box.height, "round,pad=0,rounding_size=2", **colours, **outline)
+    )
+    for at, line in enumerate(box.names + box.notes):
+        style = {"fontsize": FONT, "fontweight": "bold"} if at < len(box.names) else {"fontsize": FONT - 0.5}
+        ax.text(
+            box.x,
+            top - PAD - LINE * (at + 0.5),
+            plain(line),
+            ha="center",
+            va="center",
+            in_layout=False,
+            **style,
+        )

@@ -1,0 +1,1 @@
+"""From a circuit to a mechanism: where each node acts, what it reads, and what it writes."""

@@ -1,0 +1,132 @@
+"""What `explain` returns: a circuit's roles and groups, as tables, sentences, a figure and an explorer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from typing import NamedTuple
+
+import pandas as pd
+lazy from matplotlib.axes import Axes
+
+from circutils.errors import listing
+from circutils.io.files import short_name, write_whole
+from circutils.results.circuits import Circuit, Neurons
+from circutils.results.links import Node, links_in
+lazy from circutils.results import explorer, layouts
+lazy from circutils.results.diagrams import Box, Diagram
+
+_FIGURE_GROUPS, _FIGURE_ARROWS = 14, 26
+_SAID = 6  # groups in the summary
+
+
+class Shown(NamedTuple):
+    """One clean prompt."""
+
+    tokens: list[str]
+    spans: list[str]  # of each token
+    texts: dict[str, str]  # of each span
+    attention: dict[Node, list[float]]  # on each token
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Mechanism:
+    """In a notebook it shows itself as the explorer. Effects are shares of the gap, and positive ones support the answer."""
+
+    circuit: Circuit | Neurons
+    spans: tuple[str, ...]
+    roles: pd.DataFrame  # a row for each node at each span
+    groups: pd.DataFrame
+    tests: pd.DataFrame  # of each group's description
+    sources: pd.DataFrame  # for each head at its span, every span that it might read
+    effects: pd.Series  # the attribution of each edge or neuron, in the order of `curve`
+    curve: pd.DataFrame  # the faithfulness of the first so many
+    examples: list[Shown]
+    n_described: int
+
+    @property
+    def title(self) -> str:
+        parts = "neurons" if isinstance(self.circuit, Neurons) else "edges"
+        whole = self.curve.iloc[-1]
+        return f"{len(self.circuit):,} {parts} of {short_name(self.circuit.model)}, faithfulness {whole.value:.2f}"
+
+    @cached_property
+    def holds(self) -> pd.Series:
+        """For each group, whether every test supports its description."""
+        return (self.tests.verdict == "supported").groupby("group").all()
+
+    @cached_property
+    def links(self) -> pd.DataFrame:
+        if isinstance(self.circuit, Circuit):
+            return links_in(self.circuit.graph, self.effects, self.sources)
+        # Neurons have no edges, and only their direct paths are known.
+        direct = self.roles[self.roles.writes != 0]
+        nodes, logits = list(map(Node, direct.component, direct.span)), Node("logits", self.spans[-1])
+        table = {
+            "edge": direct.component,
+            "source": nodes,
+            "target": [logits] * len(nodes),
+            "effect": direct.writes,
+        }
+        return pd.DataFrame(table).assign(kind="value")
+
+    def diagram(self, n_groups: int | None = None, n_arrows: int | None = None) -> Diagram:
+        """Of the strongest groups and arrows. Each box keeps its strongest arrow in and out."""
+        boxes = [self._box(number) for number in self.groups.index[:n_groups]]
+        nodes = {node for box in boxes for node in box.nodes}
+        is_shown = [
+            (source in nodes or source.component == "input")
+            and (target in nodes or target.component == "logits")
+            for source, target in zip(self.links.source, self.links.target, strict=True)
+        ]
+        diagram = layouts.by_span(boxes, self.links.loc[is_shown], self.spans, self.examples[0].texts)
+        arrows = diagram.arrows
+        is_chief = ~arrows.duplicated("source") | ~arrows.duplicated("target")
+        diagram.arrows = arrows[is_chief | (arrows.index < (n_arrows or len(arrows)))]
+        return diagram
+
+    def _box(self, number: int) -> Box:
+        group, own = self.groups.loc[number], self.roles[self.roles.group == number]
+        names = layouts.wrapped(" ".join(map(layouts.short, own.component)))
+        notes = layouts.wrapped(f"← {group.attends_to}", 2) if group.attends_to else []
+        if group.kind == "neurons":
+            layers = sorted({int(layouts.depth(Node(name, ""))) for name in own.component})
+            names = [f"{len(own)} neuron{'s' * (len(own) > 1)}"]
+            notes = [f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]} to {layers[-1]}"]
+        notes.append(f"{group.effect:+z.2f}".replace("-", "−"))
+        nodes = list(map(Node, own.component, own.span))
+        return Box(nodes, names, notes, 1 if group.effect >= 0 else -1, not self.holds[number])
+
+    def plot(self, ax: Axes | None = None, *, title: str | None = None, groups: int = _FIGURE_GROUPS) -> Axes:
+        """Spans go across and layers up. A box has a group's members, the span that they read, and their effect.
+
+        Its outline is dashed unless its tests hold. Only the strongest so many `groups`, and the strongest arrows, are drawn.
+        """
+        left_out = f" ({groups} of {len(self.groups)} groups)" if groups < len(self.groups) else ""
+        return self.diagram(groups, _FIGURE_ARROWS).draw(ax, title or self.title + left_out)
+
+    @property
+    def summary(self) -> str:
+        """A few sentences: the circuit, its strongest groups from the first layer up, and how their tests went."""
+        whole, sentences = self.curve.iloc[-1], []
+        for box in self.diagram(_SAID).boxes:
+            if len(own := self.roles.merge(pd.DataFrame(box.nodes, columns=Node._fields))):
+                number = own.group[0]
+                doubt = "" if self.holds[number] else "; the tests do not confirm this"
+                group = self.groups.loc[number]
+                sentences.append(
+                    f"{group.description}: {listing(own.component, 4)} (effect {group.effect:+.2f}{doubt})."
+                )
+        opening = f"{self.title} ({whole.low:.2f} to {whole.high:.2f}) and per-pair error {whole.error:.2f} on {whole.pairs:.0f} prompts."
+        return "\n".join(
+            [opening, *sentences, f"The tests confirm {self.holds.sum()} of {len(self.holds)} descriptions."]
+        )
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the explorer as one HTML file, which needs no network and no kernel."""
+        write_whole(path, explorer.render(self, page=True).encode())
+
+    def __repr__(self) -> str:
+        return self.summary
+
+    def _repr_html_(self) -> str:
+        return explorer.render(self, page=False)
