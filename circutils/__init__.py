@@ -30,6 +30,7 @@ lazy from circutils.methods.explaining.explain import explain
 lazy from circutils.methods.labels import Classifier, read_labelled
 lazy from circutils.methods.lenses import direct_logits, logit_lens, top_tokens
 lazy from circutils.methods.patching import intervene, patch, patch_positions
+lazy from circutils.methods.positions import span_positions
 lazy from circutils.methods.siblings import in_turn
 lazy from circutils.methods.side_effects import side_effects
 lazy from circutils.methods.steering import generate, steer, steered, steering_vectors
@@ -133,6 +134,7 @@ __all__ = [
     "short_name",
     "side_effects",
     "similarity",
+    "span_positions",
     "split_pairs",
     "stats",
     "steer",

@@ -1,10 +1,13 @@
 import gc
 import os
+import shutil
+from contextlib import contextmanager
 
 import matplotlib
 import pytest
 import tiny
 import torch
+from playwright.sync_api import sync_playwright
 
 import circutils as cu
 
@@ -78,3 +81,25 @@ def smollm():
 def public_data():
     if not os.environ.get("CIRCUTILS_DATA"):
         pytest.skip("needs the public data sets: point CIRCUTILS_DATA at a folder that holds them")
+
+
+@pytest.fixture
+def browse():
+    """Opens a file in Chromium. The page may raise no error, ask for nothing else, and not overflow sideways."""
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs Chromium")
+
+    @contextmanager
+    def opened(path, width, theme="light"):
+        with sync_playwright() as driver:
+            browser, faults = driver.chromium.launch(executable_path=program), []
+            page = browser.new_page(
+                viewport={"width": width, "height": 900}, color_scheme=theme, offline=True
+            )
+            page.on("pageerror", faults.append)
+            page.on("request", lambda request: request.url.startswith("file:") or faults.append(request.url))
+            page.goto(path.as_uri())
+            yield page
+            assert not faults and page.evaluate("document.documentElement.scrollWidth") <= width
+
+    return opened

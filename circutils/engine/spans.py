@@ -104,6 +104,10 @@ def _slots(model: Model, e: Example, templates: Rule) -> list[_Run]:
 
 def _automatic(model: Model, e: Example, row: dict[Any, Any]) -> list[_Run]:
     """Another column names only what is changed, since it may hold any word."""
+    if len(e.clean) != len(e.corrupt):
+        raise InputError(
+            f"The prompts of row {e.row} differ in length, so its changes have no place: drop it."
+        )
     changed = {i for i, (a, b) in enumerate(zip(e.clean, e.corrupt, strict=True)) if a != b}
     runs, taken = list[_Run](), set[int]()
     for name in sorted(row, key=lambda name: name in _SCORED):

@@ -1,20 +1,26 @@
 """A diagram of boxes and signed arrows, with the input at the bottom. Lengths are in points."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyBboxPatch, PathPatch
 from matplotlib.path import Path
+from matplotlib.textpath import text_to_path
 
 from circutils.plots import COLOURS, CONTROL, drawing, legend_below, plain
 from circutils.results.links import Node
 from circutils.results.routing import route
 
-FONT, LINE, LETTER, PAD = 7.0, 8.5, 4.4, 3.0
+LINE, PAD = 8.5, 3.0
+_BOLD, _NOTE = (
+    FontProperties(family="DejaVu Sans", size=7, weight="bold"),
+    FontProperties(family="DejaVu Sans", size=6.5),
+)
 _SIGNS = {1: COLOURS[0], -1: COLOURS[1], 0: CONTROL}
 _FILLS = {1: "#e3f0f8", -1: "#fbe9dd", 0: "#f2f2f2"}
 DASHES = {"value": (), "query": (3.5, 1.5), "key": (1, 1.3)}
@@ -30,10 +36,12 @@ class Box:
     x: float = 0  # of the centre
     y: float = 0
 
-    @property
+    @cached_property
     def width(self) -> float:
+        fonts = [_BOLD] * len(self.names) + [_NOTE] * len(self.notes)
+        measure = partial(text_to_path.get_text_width_height_descent, ismath=False)
         return 2 * PAD + max(
-            [LETTER * len(line) for line in self.names] + [0.85 * LETTER * len(line) for line in self.notes]
+            measure(line, font)[0] for line, font in zip(self.names + self.notes, fonts, strict=True)
         )
 
     @property
@@ -47,9 +55,8 @@ def arrows_between(boxes: list[Box], links: pd.DataFrame) -> pd.DataFrame:
     table = links.assign(
         **{end: [numbers.get(node, -1) for node in links[end]] for end in ("source", "target")}
     )
-    table = table.query("source != target and source >= 0 and target >= 0").sort_values(
-        "effect", key=abs, ascending=False
-    )
+    table = table[(table.source != table.target) & (table.source >= 0) & (table.target >= 0)]
+    table = table.sort_values("effect", key=abs, ascending=False)
     arrows = table.groupby(["source", "target"]).agg(
         kind=("kind", "first"), effect=("effect", "sum"), edges=("edge", list)
     )
@@ -129,7 +136,7 @@ def _draw_box(ax: Axes, box: Box) -> None:
         FancyBboxPatch(corner, box.width, box.height, "round,pad=0,rounding_size=2", **colours, **outline)
     )
     for at, line in enumerate(box.names + box.notes):
-        style = {"fontsize": FONT, "fontweight": "bold"} if at < len(box.names) else {"fontsize": FONT - 0.5}
+        style = {"fontproperties": _BOLD if at < len(box.names) else _NOTE}
         ax.text(
             box.x,
             top - PAD - LINE * (at + 0.5),

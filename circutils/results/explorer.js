@@ -87,7 +87,8 @@
   function showDetails(kept, own, alive) {
     const group = story.groups.find(group => group.group === chosen.group);
     const facts = [
-      `Its effect inside the circuit is ${signed(chosen.effect)} of the gap. On the logits directly: ${signed(chosen.writes)}.`,
+      `Its effect is ${signed(chosen.effect)} of the gap, and ${signed(chosen.writes)} on the logits directly. ` +
+        `While only the circuit runs, it is about ${signed(chosen.in_circuit)}.`,
       chosen.attends_to && `Its effect comes from ‘${chosen.attends_to}’, mostly through the ${chosen.through}. ` +
         `That span gets ${Math.round(100 * chosen.attention)}% of its attention.`,
       chosen.promotes && `It promotes ${chosen.promotes}.`,

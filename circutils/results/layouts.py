@@ -15,7 +15,7 @@ from circutils.sites import parse
 
 MOST_EDGES = 150
 _GAP, _ROW_GAP, _WIDTH = 15.0, 17.0, 380.0  # points. Lines need twice their margin between two boxes
-LETTERS = 15  # in a line of a box
+LETTERS = 14  # in a line of a box
 
 
 def short(component: str) -> str:
@@ -23,10 +23,10 @@ def short(component: str) -> str:
     return component[1:].replace(".h", ".") if component[0] == "a" else component
 
 
-def depth(node: Node) -> float:
-    if node.component in ("input", "logits"):
-        return -1 if node.component == "input" else np.inf
-    return parse(node.component).layer + 0.5 * (node.component[0] == "m")
+def depth(component: str) -> float:
+    if component in ("input", "logits"):
+        return -1 if component == "input" else np.inf
+    return parse(component).layer + 0.5 * (component[0] == "m")
 
 
 def wrapped(text: str, most_lines: int = 3) -> list[str]:
@@ -42,21 +42,25 @@ def circuit_diagram(graph: Graph, mask: np.ndarray, scores: Scores | None) -> Di
     if not isinstance(graph, SpanGraph):
         nodes = {Node("input", ""), Node("logits", ""), *links.source, *links.target}
         return _by_layer([Box([node], [short(node.component)]) for node in sorted(nodes)], links)
-    nodes = sorted({node for node in (*links.source, *links.target) if 0 <= depth(node) < np.inf}, key=_place)
+    nodes = sorted(
+        {node for node in (*links.source, *links.target) if 0 <= depth(node.component) < np.inf}, key=_place
+    )
     together = [list(own) for _, own in groupby(nodes, _place)]
     boxes = [Box(own, wrapped(" ".join(short(node.component) for node in own))) for own in together]
     return by_span(boxes, links, graph.spans, {})
 
 
 def _place(node: Node) -> tuple[float, str]:
-    return depth(node), node.span
+    return depth(node.component), node.span
 
 
 def _by_layer(boxes: list[Box], links: pd.DataFrame) -> Diagram:
     """MLPs form a spine on the left. Heads stand to its right, each near the mean of its neighbours."""
-    boxes.sort(key=lambda box: depth(box.nodes[0]))
+    boxes.sort(key=lambda box: depth(box.nodes[0].component))
     arrows = arrows_between(boxes, links)
-    rows = [list(row) for _, row in groupby(range(len(boxes)), lambda at: depth(boxes[at].nodes[0]))]
+    rows = [
+        list(row) for _, row in groupby(range(len(boxes)), lambda at: depth(boxes[at].nodes[0].component))
+    ]
     pitch, spine = max(box.width for box in boxes) + _GAP, 30.0
     room = max(_WIDTH - spine - pitch, pitch * max(map(len, rows)))
     pairs = list(zip(arrows.source, arrows.target, strict=True))
@@ -86,7 +90,7 @@ def by_span(boxes: list[Box], links: pd.DataFrame, spans: Sequence[str], texts: 
         for span in spans
         if span in used
     ]
-    middle = sorted(boxes, key=lambda box: np.mean(list(map(depth, box.nodes))))
+    middle = sorted(boxes, key=lambda box: np.mean([depth(node.component) for node in box.nodes]))
     boxes = [*inputs, *middle, Box([Node("logits", spans[-1])], ["logits"])]
     arrows, rows = arrows_between(boxes, links), [inputs]
     for at in range(len(inputs), len(boxes)):

@@ -16,7 +16,8 @@ lazy from circutils.results import explorer, layouts
 lazy from circutils.results.diagrams import Box, Diagram
 
 _FIGURE_GROUPS, _FIGURE_ARROWS = 14, 26
-_SAID = 6  # groups in the summary
+_CLEAR = 0.05  # of the gap
+_SAID = 8  # groups in the summary
 
 
 class Shown(NamedTuple):
@@ -41,7 +42,6 @@ class Mechanism:
     effects: pd.Series  # the attribution of each edge or neuron, in the order of `curve`
     curve: pd.DataFrame  # the faithfulness of the first so many
     examples: list[Shown]
-    n_described: int
 
     @property
     def title(self) -> str:
@@ -54,13 +54,23 @@ class Mechanism:
         """For each group, whether every test supports its description."""
         return (self.tests.verdict == "supported").groupby("group").all()
 
+    @property
+    def reversed(self) -> pd.DataFrame:
+        """The roles that the circuit uses with the opposite sign to the model's, and so in another way."""
+        sign = self.roles.group.map(self.groups.sign)
+        is_clear = self.roles[["effect", "writes"]].abs().max(axis=1) > _CLEAR
+        return self.roles[is_clear & (sign * self.roles.in_circuit < -_CLEAR)]
+
     @cached_property
     def links(self) -> pd.DataFrame:
         if isinstance(self.circuit, Circuit):
             return links_in(self.circuit.graph, self.effects, self.sources)
         # Neurons have no edges, and only their direct paths are known.
         direct = self.roles[self.roles.writes != 0]
-        nodes, logits = list(map(Node, direct.component, direct.span)), Node("logits", self.spans[-1])
+        nodes, logits = (
+            list(map(Node, direct.component, direct.span, strict=True)),
+            Node("logits", self.spans[-1]),
+        )
         table = {
             "edge": direct.component,
             "source": nodes,
@@ -89,12 +99,12 @@ class Mechanism:
         names = layouts.wrapped(" ".join(map(layouts.short, own.component)))
         notes = layouts.wrapped(f"← {group.attends_to}", 2) if group.attends_to else []
         if group.kind == "neurons":
-            layers = sorted({int(layouts.depth(Node(name, ""))) for name in own.component})
+            layers = sorted({int(layouts.depth(name)) for name in own.component})
             names = [f"{len(own)} neuron{'s' * (len(own) > 1)}"]
             notes = [f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]} to {layers[-1]}"]
         notes.append(f"{group.effect:+z.2f}".replace("-", "−"))
-        nodes = list(map(Node, own.component, own.span))
-        return Box(nodes, names, notes, 1 if group.effect >= 0 else -1, not self.holds[number])
+        nodes = list(map(Node, own.component, own.span, strict=True))
+        return Box(nodes, names, notes, int(group.sign), not self.holds[number])
 
     def plot(self, ax: Axes | None = None, *, title: str | None = None, groups: int = _FIGURE_GROUPS) -> Axes:
         """Spans go across and layers up. A box has a group's members, the span that they read, and their effect.
@@ -107,19 +117,22 @@ class Mechanism:
     @property
     def summary(self) -> str:
         """A few sentences: the circuit, its strongest groups from the first layer up, and how their tests went."""
-        whole, sentences = self.curve.iloc[-1], []
-        for box in self.diagram(_SAID).boxes:
-            if len(own := self.roles.merge(pd.DataFrame(box.nodes, columns=Node._fields))):
-                number = own.group[0]
-                doubt = "" if self.holds[number] else "; the tests do not confirm this"
-                group = self.groups.loc[number]
-                sentences.append(
-                    f"{group.description}: {listing(own.component, 4)} (effect {group.effect:+.2f}{doubt})."
-                )
-        opening = f"{self.title} ({whole.low:.2f} to {whole.high:.2f}) and per-pair error {whole.error:.2f} on {whole.pairs:.0f} prompts."
-        return "\n".join(
-            [opening, *sentences, f"The tests confirm {self.holds.sum()} of {len(self.holds)} descriptions."]
-        )
+        whole = self.curve.iloc[-1]
+        sentences = [
+            f"{self.title} ({whole.low:.2f} to {whole.high:.2f}) and per-pair error {whole.error:.2f} on {whole.pairs:.0f} prompts."
+        ]
+        depths = self.roles.component.map(layouts.depth).groupby(self.roles.group).mean()
+        for number in depths.iloc[:_SAID].sort_values().index:
+            group, doubt = self.groups.loc[number], "" if self.holds[number] else "; not confirmed"
+            sentences.append(
+                f"{group.description}: {listing(group.members.split(), 5)} (effect {group.effect:+.2f}{doubt})."
+            )
+        sentences.append(f"The tests confirm {self.holds.sum()} of {len(self.holds)} descriptions.")
+        if len(self.reversed):
+            sentences.append(
+                f"The circuit gives {listing(self.reversed.component.unique(), 5)} the opposite sign to the model's."
+            )
+        return "\n".join(sentences)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the explorer as one HTML file, which needs no network and no kernel."""

@@ -1,11 +1,12 @@
 """Edge Pruning (Bhaskar et al., arXiv 2406.16778) on circutils' engine, as a baseline. Its own code needs CUDA.
 
-Each edge and each node has a hard-concrete gate. The loss is KL from the full model, plus a Lagrangian that holds the
-gates' sparsity to a target, which rises during training. The schedule follows the processor time that it is given.
+Each edge and each node has a hard-concrete gate. The loss is KL from the full model, plus a price on open gates that
+holds their number to a target, which falls during training. The schedule follows the processor time that it is given.
 
-Three changes help it in a short run, where its gates would otherwise not close. They start at log α = 4 in place of 10.
-The sparsity is that expected of the gates (Louizos et al. 2018), not that of one draw. And the multipliers move as far
-as they would in the paper's 3,000 steps.
+The paper's multipliers act on the share of closed gates, and lag so far that its authors ask for sparsities above 1. With
+them, thousands of gates stay open here, and the best 64 form no path. So we help it in three ways. The price follows the
+logarithm of the number of open gates. That number is the expected one (Louizos et al. 2018), not that of one draw. And
+gates start at log α = 4 in place of 10.
 """
 
 import math
@@ -25,8 +26,8 @@ from circutils.methods.edges.selection import Ranking
 from circutils.methods.edges.tasks import Task
 
 _LEARNING_RATE, _OPEN = 0.8, 4.0  # the paper's rate; the first log α
-_STEPS = 3000  # the paper's
-_WARM_UP, _RAMP = 200 / _STEPS, 2500 / _STEPS  # here shares of the time
+_WARM_UP, _RAMP = 200 / 3000, 2500 / 3000  # the paper's steps, as shares of the time
+_FIRST_PRICE, _PRICE_RATE = 1e-5, 40.0  # nats for a gate; how far its logarithm can move in the whole time
 
 
 class Pruned(NamedTuple):
@@ -54,17 +55,17 @@ def prune_edges(
     of_edges, of_nodes = (
         torch.full(shape, _OPEN, requires_grad=True) for shape in (edges.shape, edges.shape[1:])
     )
-    multipliers = torch.zeros(2, requires_grad=True)
-    optimiser = torch.optim.Adam([of_edges, of_nodes])
-    optimiser.add_param_group({"params": [multipliers], "maximize": True})
+    optimiser, price, done = torch.optim.Adam([of_edges, of_nodes]), _FIRST_PRICE, 0.0
     steps, n_open, started = 0, int(edges.sum()), time.process_time()
     with reading(model, task.examples), torch.enable_grad():
         minibatches = EdgeBatches(task, batch_size)
-        while (done := (time.process_time() - started) / seconds) < 1:
+        while (now := (time.process_time() - started) / seconds) < 1:
             soft = gates(of_edges, generator) * gates(of_nodes, generator) * edges
             expected = (chance_open(of_edges) * chance_open(of_nodes))[edges].sum()
-            excess = (expected - size) / edges.sum() - (1 - size / edges.sum()) * max(0, 1 - done / _RAMP)
-            loss = multipliers[0] * excess + multipliers[1] * excess**2
+            target = size * (edges.sum() / size) ** max(0, 1 - now / _RAMP) ** 2
+            excess = float((expected.detach() / target).log().clamp(-1, 1))
+            price *= math.exp(_PRICE_RATE * (now - done) * excess)
+            loss, done = price * expected, now
             parts, mask = minibatches.draw(rng), (soft > 0).numpy()
             for rows in parts:
                 paired, _, _ = minibatches.get(rows)
@@ -74,7 +75,6 @@ def prune_edges(
             loss.backward()
             rate = _LEARNING_RATE * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
             optimiser.param_groups[0]["lr"] = rate
-            optimiser.param_groups[1]["lr"] = rate * _STEPS * done / max(1, steps)
             optimiser.step()
             steps, n_open = steps + 1, int(mask.sum())
     openness = (torch.nn.functional.logsigmoid(of_edges) + torch.nn.functional.logsigmoid(of_nodes))[edges]

@@ -2,6 +2,7 @@
 runs:
   - notebook: audit
     parameters: { model: HuggingFaceTB/SmolLM2-135M, other_model: HuggingFaceTB/SmolLM2-135M-Instruct, pairs: induction, n_pairs: 160, n_exact: 12, learn_steps: 150, size: 200, budgets: [50, 400] }
+  - notebook: explain
   - notebook: syntax_circuits
     parameters: &sizes
       programs: public

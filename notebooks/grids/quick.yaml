@@ -1,6 +1,7 @@
 # Small models and the starter data: only the models are downloaded.
 runs:
   - notebook: audit
+  - notebook: explain
   - notebook: syntax_circuits
     vary:
       model: [HuggingFaceTB/SmolLM2-135M, HuggingFaceTB/SmolLM2-135M-Instruct]

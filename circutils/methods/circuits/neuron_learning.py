@@ -36,11 +36,11 @@ def learn_neurons(
     expect_plan((size, size), steps)
     task = Pairs(model, pairs, metric, unequal)
     start = attribute(model, sample(task, START_PAIRS, seed), "neurons", metric=metric)
-    scores = train(_NeuronBatches(task, batch_size), start, sizes_around(size), steps, seed)
+    scores = train(NeuronBatches(task, batch_size), start, sizes_around(size), steps, seed)
     return Neurons((scores.argsort(descending=True).argsort() < size).numpy(), model.mlp_widths, model.name)
 
 
-class _NeuronBatches(Minibatches[NeuronRuns]):
+class NeuronBatches(Minibatches[NeuronRuns]):
     def record(self, rows: list[int]) -> tuple[NeuronRuns, Readout, Iterable[Tensor]]:
         runs = NeuronRuns(self.task, rows)
         groups = [*runs.corrupt.keys_values.values(), *runs.corrupt.base.values()]

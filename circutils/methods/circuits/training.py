@@ -29,6 +29,7 @@ from circutils.results.scores import Scores, ranked
 STEPS = 400
 START_PAIRS = 96  # for the first ranking
 _TEMPERATURE, _LEARNING_RATE, _HUBER = 0.5, 0.25, 0.25
+_OUT_OF_REACH = 100.0
 _MOBILE = 3  # times the typical size: how many parts move at half of Adam's speed or more
 
 
@@ -44,12 +45,19 @@ def expect_plan(sizes: tuple[int, int], steps: int) -> None:
 
 
 def train(
-    minibatches: Minibatches[Any], start: Scores, sizes: tuple[int, int], steps: int, seed: int
+    minibatches: Minibatches[Any],
+    start: Scores,
+    sizes: tuple[int, int],
+    steps: int,
+    seed: int,
+    allowed: np.ndarray | None = None,
 ) -> Tensor:
-    """The mean of the scores over the second half of learning."""
+    """The mean of the scores over the second half of learning. Only `allowed` parts can enter the circuit."""
     task, rng = minibatches.task, np.random.default_rng(seed)
     ranks = np.argsort(ranked(start.unsigned(), "magnitude")[0])
     scores = -torch.from_numpy(1 + ranks).float().log()
+    if allowed is not None:
+        scores[torch.from_numpy(~allowed)] -= _OUT_OF_REACH
     optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
     n_mobile = min(round(_MOBILE * math.sqrt(sizes[0] * sizes[1])), len(scores))
     late = torch.zeros_like(scores)

@@ -48,7 +48,7 @@ def learn_edges(
     """
     task = Task(model, pairs, metric, unequal, spans=_spans_for(start, spans))
     start = _start(task, sizes, steps, start, seed)
-    learned = train(EdgeBatches(task, batch_size), start, sizes, steps, seed)
+    learned = _learned(task, start, sizes, steps, batch_size, seed)
     head = _ranking(start, learned).connected().order[: sizes[1]]
     tail = Ranking(start.unsigned()).order
     order = np.concatenate([head, tail[~np.isin(tail, head)]])
@@ -82,10 +82,40 @@ def learn_circuit(
     where that lowers the per-pair and the mean error on some of these same pairs. With a learned ranking as `start`
     and no `steps`, that is all it does. With `spans`, `size` counts an edge once for each span at which it is kept.
     """
-    task, sizes = Task(model, pairs, metric, unequal, spans=_spans_for(start, spans)), sizes_around(size)
+    task = Task(model, pairs, metric, unequal, spans=_spans_for(start, spans))
+    sizes = (max(1, size // 2), max(1, 5 * size // 2)) if task.spans else sizes_around(size)
     start = _start(task, sizes, steps, start, seed)
-    learned = train(EdgeBatches(task, batch_size), start, sizes, steps, seed)
+    learned = _learned(task, start, sizes, steps, batch_size, seed)
     return polished(task, _ranking(start, learned).connected().circuit(size), seed)
+
+
+def _learned(
+    task: Task, start: Scores, sizes: tuple[int, int], steps: int, batch_size: int, seed: int
+) -> Tensor:
+    """With spans, half the steps learn which edges, and the rest learn where.
+
+    Given both choices at once, a search lets the spans do the model's work: it keeps just the path from the span that
+    holds the answer, and needs none of the heads that decide between the candidates.
+    """
+    minibatches = EdgeBatches(task, batch_size)
+    if not (task.spans and steps):
+        return train(minibatches, start, sizes, steps, seed)
+    plain, by_span = (
+        task.graph.plain,
+        start.per_pair.to_numpy().reshape(len(task.spans), -1, start.per_pair.shape[1]),
+    )
+    anywhere = replace(
+        start, per_pair=pd.DataFrame(by_span.sum(0), plain.index, start.per_pair.columns), graph=plain
+    )
+    learned = train(minibatches.over(plain), anywhere, sizes, steps // 2, seed)
+    ranks = np.argsort(_ranking(anywhere, learned).connected().order)
+    strength = np.abs(by_span).mean(2)
+    shares = strength / strength.sum(0).clip(1e-30)
+    placed = replace(
+        start, per_pair=pd.DataFrame((shares / (1 + ranks)).ravel(), task.graph.index), counts=None
+    )
+    allowed = np.tile(ranks < sizes[1], len(task.spans))
+    return train(minibatches, placed, sizes, steps - steps // 2, seed, allowed)
 
 
 def _spans_for(start: Scores | None, spans: Spans) -> Spans:

@@ -1,6 +1,6 @@
 """Explain a circuit.
 
-1. Split the pairs. On one half, measure each node's effect inside the circuit, what it reads and what it writes.
+1. Split the pairs. On one half, measure each node's effect, what it reads and what it writes.
 2. Group the nodes that act alike, and describe each group in those terms.
 3. On the other half, test each description in the full model, and measure faithfulness by size.
 """
@@ -31,8 +31,20 @@ from circutils.results.links import Node
 from circutils.results.mechanisms import Mechanism, Shown
 from circutils.sites import parse
 
-_FEWEST_PROMPTS, _DESCRIBED_ON, _TESTED_ON = 8, 24, 64
-_SIZES, _EXAMPLES = 8, 4
+_FEWEST_PROMPTS, _DESCRIBED_ON, _TESTED_ON = 8, 24, 48
+_SIZES, _EXAMPLES = 6, 4
+_COLUMNS = [
+    "component",
+    "span",
+    "attends_to",
+    "attention",
+    "through",
+    "effect",
+    "in_circuit",
+    "writes",
+    "promotes",
+    "group",
+]
 
 
 def explain(
@@ -47,8 +59,8 @@ def explain(
 ) -> Mechanism:
     """Each node's role in a circuit of edges or neurons, and groups of like nodes with tested descriptions.
 
-    Give pairs that the circuit was not found on. Up to 24 distinct prompts describe it, and up to 64 others test that.
-    `spans` is for a circuit that has none of its own. Cost: a run of the circuit for each node, and four for each group.
+    Give pairs that the circuit was not found on. Up to 24 distinct prompts describe it, and up to 48 others test that.
+    `spans` is for a circuit that has none of its own. Cost: a patched run for each node, and four for each group.
     """
     given = read_circuit(model, circuit)
     kind = Task if isinstance(given, Circuit) else Pairs
@@ -61,42 +73,31 @@ def explain(
     else:
         own = members.of_neurons(describing, given)
 
-    (runs,) = run_circuits(model, describing.table, [own.circuit, *map(own.without, own.nodes)], [metric])
+    (runs,) = run_circuits(model, describing.table, [own.circuit], [metric])
     runs.expect_gap()
     heads = [node for node in own.nodes if parse(node.component).kind == "z"]
     sources = sources_of(describing, heads, runs.gap)
-    roles = writes_of(describing, own.nodes, runs.gap).assign(
-        effect=runs.faithfulness[0] - runs.faithfulness[1:]
-    )
-    roles = roles.merge(chief_sources(sources), how="left").fillna({"attends_to": "", "through": ""})
+    roles = writes_of(describing, own.nodes, runs.gap).merge(chief_sources(sources), how="left")
+    roles = roles.fillna({"attends_to": "", "through": ""})
+    roles["effect"] = groups.effects_of(describing, own.nodes) / runs.gap
+    roles["in_circuit"] = members.inside(describing, own) / runs.gap
     roles["group"] = groups.numbers_of(roles)
+    roles = groups.in_order(roles)[_COLUMNS]
 
+    tests, table = groups.trials(testing, roles, sources, runs.gap), groups.described(roles)
+    table["effect"] = table.sign * tests.effect.xs("acts there", level="test")
     sizes = np.unique(np.linspace(0, len(own.circuit), _SIZES + 1)[1:].round().astype(int).clip(1)).tolist()
     curve = evaluate_circuits(model, testing.table, {n: own.first(n) for n in sizes}, metric=metric)
-    columns = [
-        "component",
-        "span",
-        "attends_to",
-        "attention",
-        "through",
-        "effect",
-        "writes",
-        "promotes",
-        "group",
-    ]
     return Mechanism(
         circuit=own.circuit,
         spans=whole.spans,
-        roles=roles.sort_values("effect", key=abs, ascending=False).sort_values(
-            "group", kind="stable", ignore_index=True
-        )[columns],
-        groups=groups.described(roles),
-        tests=groups.trials(testing, roles, sources, runs.gap),
+        roles=roles,
+        groups=table,
+        tests=tests,
         sources=sources,
         effects=own.effects.rename("effect") / runs.gap,
         curve=curve.rename_axis("budget"),
         examples=[_shown(testing, row, heads) for row in range(min(_EXAMPLES, len(testing.table)))],
-        n_described=len(describing.table),
     )
 
 

@@ -1,50 +1,75 @@
 """Group nodes that act alike, describe each group by what was measured, and test that description on other pairs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from circutils.engine.changes import Force, swap
 from circutils.engine.edits import Edit
-from circutils.engine.positions import Place
+from circutils.engine.positions import Place, Selection
+from circutils.engine.spans import END, START
 from circutils.methods.paired import Pairs
 from circutils.results.claims import judge
+from circutils.results.links import Node
 from circutils.sites import parse
 from circutils.stats import Estimate, bootstrap
 
 _KINDS = {"z": "heads", "mlp": "MLPs", "neuron": "neurons"}
+_DIRECT = 0.5  # of an effect
 _BLOCKED = Force(1e-6)
 
 
+def effects_of(task: Pairs, nodes: Sequence[Node]) -> np.ndarray:
+    """The mean fall in the metric when each node alone is corrupted, at its span, in the full model."""
+    places = {span: Place(_tokens(task, [span])) for span in task.spans}
+    edits = [Edit(frozenset([parse(node.component)]), swap, places[node.span]) for node in nodes]
+    before, after = task.experiment.run(edits, None, donors=task.experiment.prompts("corrupt"))
+    return (before - after).mean(1)
+
+
+def _tokens(task: Pairs, spans: Collection[str]) -> list[Selection]:
+    """As for edges, the end takes in the tokens of an answer."""
+    if list(spans) == [END]:
+        return [slice(len(own) - 1, None) for own in task.token_spans]
+    numbers = [task.spans.index(span) for span in spans]
+    return [tuple(np.flatnonzero(np.isin(own, numbers)).tolist()) for own in task.token_spans]
+
+
+def _chief_effects(table: pd.DataFrame) -> pd.Series:
+    """What is written, where that is much of the effect. Backups can hide a head's total effect, and even reverse it."""
+    return table.writes.where(table.writes.abs() > _DIRECT * table.effect.abs(), table.effect)
+
+
 def numbers_of(roles: pd.DataFrame) -> pd.Series:
-    """Each node's group, from 1 for the largest total effect. A group's nodes share their kind, span, source and sign."""
-    kinds = [parse(name).kind for name in roles.component]
-    keys = roles.groupby([pd.Series(kinds), roles.span, roles.attends_to, roles.effect >= 0]).ngroup()
-    totals = roles.effect.groupby(keys).sum().abs()
+    """Each node's group, from 1 for the strongest. A group's nodes share their kind, span, source and sign."""
+    kinds, effects = pd.Series([parse(name).kind for name in roles.component]), _chief_effects(roles)
+    keys = roles.groupby([kinds, roles.span, roles.attends_to, effects >= 0]).ngroup()
+    totals = effects.groupby(keys).sum().abs()
     return keys.map(totals.rank(method="first", ascending=False).astype(int))
 
 
+def in_order(roles: pd.DataFrame) -> pd.DataFrame:
+    """By group, and within it from the strongest."""
+    strongest_first = roles.loc[_chief_effects(roles).abs().sort_values(ascending=False).index]
+    return strongest_first.sort_values("group", kind="stable", ignore_index=True)
+
+
 def described(roles: pd.DataFrame) -> pd.DataFrame:
-    table = roles.sort_values("effect", key=abs, ascending=False).groupby("group")
-    groups = table.agg(
-        kind=("component", lambda names: _KINDS[parse(names.iloc[0]).kind]),
-        members=("component", " ".join),
-        span=("span", "first"),
-        attends_to=("attends_to", "first"),
-        effect=("effect", "sum"),
-        writes=("writes", "sum"),
-    )
-    return groups.assign(description=[_description(group) for _, group in groups.iterrows()])
-
-
-def _description(group: pd.Series) -> str:
-    reads = f"read ‘{group.attends_to}’ and " if group.attends_to else ""
-    if group.writes * group.effect > 0.5 * group.effect**2:
-        does = "promote the answer" if group.effect > 0 else "suppress the answer"
-    else:
-        does = f"{'help' if group.effect >= 0 else 'hurt'} through later layers"
-    return f"At ‘{group.span}’, these {group.kind} {reads}{does}"
+    rows = {}
+    for number, own in roles.groupby("group"):
+        kind, (span, source) = _KINDS[parse(own.component.iloc[0]).kind], own[["span", "attends_to"]].iloc[0]
+        total = _chief_effects(own).sum()
+        if abs(own.writes.sum()) > _DIRECT * abs(total):
+            does = "promote the answer" if total >= 0 else "suppress the answer"
+        else:
+            does = f"{'help' if total >= 0 else 'hurt'} through later layers"
+        reads = f"read ‘{source}’ and " if source else ""
+        description = f"At ‘{span}’, these {kind} {reads}{does}"
+        rows[number] = kind, " ".join(own.component), span, source, 1 if total >= 0 else -1, description
+    columns = ["kind", "members", "span", "attends_to", "sign", "description"]
+    return pd.DataFrame(rows.values(), pd.Index(rows, name="group"), columns)
 
 
 def trials(task: Pairs, roles: pd.DataFrame, sources: pd.DataFrame, gap: float) -> pd.DataFrame:
@@ -56,10 +81,7 @@ def trials(task: Pairs, roles: pd.DataFrame, sources: pd.DataFrame, gap: float) 
     The description holds if the `value`, which is the `effect` less the control's size, is above 0.
     """
 
-    def tokens(spans: Collection[str]) -> list[tuple[int, ...]]:
-        numbers = [task.spans.index(span) for span in spans]
-        return [tuple(np.flatnonzero(np.isin(own, numbers)).tolist()) for own in task.token_spans]
-
+    tokens, signs = partial(_tokens, task), described(roles).sign
     edits = dict[tuple[int, str], tuple[Edit, Edit]]()
     for number, own in roles.groupby("group"):
         sites, (span, source) = frozenset(map(parse, own.component)), own[["span", "attends_to"]].iloc[0]
@@ -70,7 +92,8 @@ def trials(task: Pairs, roles: pd.DataFrame, sources: pd.DataFrame, gap: float) 
         )
         if source:
             # Heads rest on the start, and do not work without it.
-            others = sources.merge(own[["component", "span"]]).query("source not in (@source, @START)")
+            others = sources.merge(own[["component", "span"]])
+            others = others[~others.source.isin([source, START])]
             second = others.groupby("source").attention.mean().nlargest(1).index
             scores = frozenset(site._replace(kind="scores") for site in sites)
             blocked, control = (
@@ -88,7 +111,7 @@ def trials(task: Pairs, roles: pd.DataFrame, sources: pd.DataFrame, gap: float) 
         for key, (effect, control) in zip(
             keys, (before - after).reshape(len(keys), 2, len(before)) / gap, strict=True
         ):
-            sign = 1 if roles.effect[roles.group == key[0]].sum() >= 0 else -1
+            sign = signs[key[0]]
             margin = bootstrap(sign * effect - np.sign(control.mean()) * control)
             rows[key] = sign * effect.mean(), abs(control.mean()), *margin, judge(*margin, 0, np.inf)
     index = pd.MultiIndex.from_tuples(rows, names=["group", "test"])

@@ -1,14 +1,19 @@
 """A circuit's members as an explanation needs them: each at a span, with an effect, and in an order."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
+import torch
 
+from circutils.engine.checking import reading
 from circutils.errors import InputError
 from circutils.methods.attribution import attribute
+from circutils.methods.circuits.minibatches import BATCH_SIZE, Minibatches
+from circutils.methods.circuits.neuron_learning import NeuronBatches
 from circutils.methods.edges.attribution import attribute_edges
+from circutils.methods.edges.minibatches import EdgeBatches
 from circutils.methods.edges.selection import Ranking
 from circutils.methods.edges.tasks import Task
 from circutils.methods.paired import FoundSpans, Pairs
@@ -17,6 +22,7 @@ from circutils.results.graph import SpanGraph
 from circutils.results.links import Node, nodes_of
 
 _SHARE = 0.1  # of a plain edge's effect, which places it at a span
+_STEPS = 3  # of EAP-IG
 MOST_NODES = 500
 
 
@@ -26,16 +32,7 @@ class Members(NamedTuple):
     nodes: list[Node]
 
     def first(self, n: int) -> Circuit | Neurons:
-        return self._only(self.effects.index[:n])
-
-    def without(self, node: Node) -> Circuit | Neurons:
-        def is_its(name: str) -> bool:
-            edge, _, span = name.partition("@")
-            return name == node.component or (edge.partition("->")[0], span) == node
-
-        return self._only(self.effects.index[[not is_its(name) for name in self.effects.index]])
-
-    def _only(self, names: pd.Index) -> Circuit | Neurons:
+        names = self.effects.index[:n]
         if isinstance(self.circuit, Circuit):
             return replace(self.circuit, mask=self.circuit.graph.mask(names)).prune()
         mask = self.circuit.mask.copy()
@@ -46,7 +43,9 @@ class Members(NamedTuple):
 def of_edges(task: Task, circuit: Circuit) -> Members:
     """An edge without a span is put at those that carry a tenth of its effect or more."""
     graph = task.graph
-    scores = attribute_edges(task.model, task.table, metric=task.metric, per="pair", spans=graph)
+    scores = attribute_edges(
+        task.model, task.table, steps=_STEPS, metric=task.metric, per="pair", spans=graph
+    )
     strength = scores.unsigned()
     mask = circuit.mask
     if not isinstance(circuit.graph, SpanGraph):
@@ -77,3 +76,20 @@ def _expect_few(nodes: list[Node] | list[str]) -> None:
             f"This circuit has {len(nodes):,} nodes that join the input to the logits, and 1 to {MOST_NODES} can be "
             "explained: choose another size."
         )
+
+
+def inside(task: Pairs, members: Members) -> np.ndarray:
+    """Each node's effect while only the circuit runs, estimated by the slopes of its parts there."""
+    circuit = members.circuit
+    if isinstance(circuit, Circuit):
+        minibatches: Minibatches[Any] = EdgeBatches(cast(Task, task), BATCH_SIZE)
+        is_in = circuit.mask[circuit.graph.edges]
+        owners = [Node(name.partition("->")[0], name.partition("@")[2]) for name in circuit]
+    else:
+        minibatches, is_in, owners = NeuronBatches(task, BATCH_SIZE), circuit.mask, members.nodes
+    with reading(task.model, task.examples):
+        parts = minibatches.draw(np.random.default_rng(0), len(minibatches.batches))
+        slopes = (
+            torch.cat([minibatches.linearised(rows, is_in)[1][:, is_in] for rows in parts]).mean(0).numpy()
+        )
+    return np.array([slopes[[owner == node for owner in owners]].sum() for node in members.nodes])

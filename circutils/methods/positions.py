@@ -1,0 +1,25 @@
+"""The tokens of each span, for the methods that take positions."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from circutils.engine.spans import as_rule, in_order, name_tokens
+from circutils.engine.tokens import tokenize
+from circutils.io.pairs import read_pairs
+from circutils.io.tables import Table
+from circutils.models.model import Model
+
+
+def span_positions(model: Model, pairs: Table, spans: str | Sequence[str] = "auto") -> dict[str, pd.Series]:
+    """For each span in order, its tokens in each row. `patch_positions` takes the whole, and `patch` any one."""
+    table = read_pairs(pairs)
+    rows = name_tokens(
+        model, table, tokenize(model, table, ("answer",) * ("answer" in table)), as_rule(spans)
+    )
+    return {
+        span: pd.Series(
+            [[at for at, name in enumerate(names) if name == span] for names in rows], table.index
+        )
+        for span in in_order(rows)
+    }

@@ -1,0 +1,20 @@
+# The explain notebook, unchanged, on several tasks and models. This grid makes the committed explorers.
+runs:
+  - notebook: explain
+    vary:
+      seed: [0, 1, 2]
+  - notebook: explain
+    vary:
+      pairs: [greater-than]
+  - notebook: explain
+    parameters: { model: EleutherAI/pythia-70m }
+    vary:
+      pairs: [agreement]
+  - notebook: explain
+    parameters: { model: HuggingFaceTB/SmolLM2-135M }
+    vary:
+      pairs: [induction]
+  - notebook: explain
+    parameters: { kind: neurons, size: 200 }
+    vary:
+      pairs: [agreement]
