@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 from scipy.cluster import hierarchy
@@ -22,6 +23,7 @@ from scipy.cluster import hierarchy
 type Data = pd.DataFrame | pd.Series | Mapping[str, pd.DataFrame | pd.Series]
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito
 CONTROL = "#7f7f7f"
+_FONTS: dict[Any, Any] = {"pdf.fonttype": 42, "ps.fonttype": 42}  # publishers refuse the default Type 3 fonts
 THEME: dict[Any, Any] = {
     "axes.prop_cycle": plt.cycler(color=COLOURS),
     "axes.spines.right": False,
@@ -32,9 +34,16 @@ THEME: dict[Any, Any] = {
     "figure.dpi": 90,
     "font.size": 9,
     "legend.frameon": False,
-    "pdf.fonttype": 42,  # publishers refuse the default Type 3 fonts
+    **_FONTS,
 }
 _MARKERS = "osD^vPX<>"
+
+
+class _Figure(Figure):
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        """The kind of font is read only on saving, when the theme no longer applies."""
+        with mpl.rc_context(_FONTS):
+            super().savefig(*arguments, **options)
 
 
 def _themed() -> AbstractContextManager[None]:
@@ -46,7 +55,9 @@ def _themed() -> AbstractContextManager[None]:
 def panels(n: int, title: str, *, height: float = 3.5, width: float = 3.4, **options: Any) -> Any:
     """`n` axes side by side under one title."""
     with _themed():
-        figure, axes = plt.subplots(1, n, figsize=(max(7.5, width * n), height), squeeze=False, **options)
+        figure, axes = plt.subplots(
+            1, n, figsize=(max(7.5, width * n), height), squeeze=False, FigureClass=_Figure, **options
+        )
         figure.suptitle(plain(title), x=0.01, ha="left", fontsize=11)
     return axes[0]
 
@@ -56,7 +67,7 @@ def drawing(
     ax: Axes | None, size: tuple[float, float], title: str, xlabel: str, ylabel: str
 ) -> Iterator[Axes]:
     with _themed():
-        ax = ax or plt.subplots(figsize=size)[1]
+        ax = ax or plt.subplots(figsize=size, FigureClass=_Figure)[1]
         yield ax
         ax.set_title(plain(title), wrap=True)
         ax.set(xlabel=plain(xlabel), ylabel=plain(ylabel))

@@ -75,7 +75,10 @@ def _cell(model: Model, e: Example, name: str, cell: Any) -> list[_Run]:
     if isinstance(cell, str) and (mentions := _mentions(model, e, cell)):
         return [(name, tokens) for tokens in mentions]
     (chosen,) = select(model, [e], pd.Series([cell], [e.row], object))
-    return [(name, tuple(np.unique(np.arange(len(e.clean))[list(np.atleast_1d(chosen))]).tolist()))]
+    indices = range(len(e.clean))
+    return [
+        (name, tuple(indices[chosen] if isinstance(chosen, slice) else sorted({indices[i] for i in chosen})))
+    ]
 
 
 def _mentions(model: Model, e: Example, text: str) -> list[tuple[int, ...]]:

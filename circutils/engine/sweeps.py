@@ -16,13 +16,13 @@ from circutils.engine.edits import Copies, Edit, Masks, Others
 from circutils.engine.frames import Frame
 from circutils.engine.metrics import Metric, Readout, evaluate
 from circutils.engine.positions import Place, Selection
-from circutils.engine.progress import progress
 from circutils.engine.recording import Wanted, record_run
 from circutils.engine.replay import replay
 from circutils.engine.tokens import Example, Ids, shared_length
 from circutils.models import memory
 from circutils.models.model import Model
 from circutils.models.precision import half
+from circutils.progress import progress
 from circutils.sites import Point, in_source
 
 _MOST_COLUMNS = 192  # of copies side by side: attention is computed across them, then masked

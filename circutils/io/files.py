@@ -53,7 +53,7 @@ def replacing(path: str | PathLike[str]) -> Iterator[Path]:
     target = Path(path).expanduser()
     if not target.parent.is_dir():
         raise InputError(
-            f"There is no folder {str(target.parent)!r} to save {target.name} in: make it first."
+            f"There is no folder {str(target.parent.absolute())!r} to save {target.name} in: make it first."
         )
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")  # each writer has its own
     try:

@@ -20,7 +20,7 @@ def read_tensors(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The header under `key`, less its `format`, and the tensors. `expected` says what the file should be."""
     if not Path(path).expanduser().is_file():
-        raise InputError(f"There is no file {str(path)!r}: check the path.")
+        raise InputError(f"There is no file {str(Path(path).expanduser().absolute())!r}: check the path.")
     try:
         with safe_open(Path(path).expanduser(), framework) as file:
             header = json.loads((file.metadata() or {})[key])

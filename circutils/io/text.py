@@ -49,7 +49,7 @@ def decode(content: bytes, origin: str) -> str:
 def opening(path: Path) -> Iterator[None]:
     """Refuse a user's file that is missing or too large, and explain what goes wrong in reading it."""
     if not path.is_file():
-        raise InputError(f"There is no file {str(path)!r}: check the path.")
+        raise InputError(f"There is no file {str(path.absolute())!r}: check the path.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path.name} is larger than {MAX_BYTES // 10**6} MB: pass a sample of its rows.")
     try:

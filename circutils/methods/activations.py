@@ -14,7 +14,6 @@ from circutils.engine.checking import finite, reading
 from circutils.engine.edits import Masks, no_fixed_pattern
 from circutils.engine.metrics import MetricLike, Readout, as_metric, evaluate
 from circutils.engine.positions import Place, Positions, locate
-from circutils.engine.progress import progress
 from circutils.engine.recording import Recording, Wanted, record_run
 from circutils.engine.sweeps import masks_of
 from circutils.engine.tokens import Example, tokenize
@@ -23,6 +22,7 @@ from circutils.io.pairs import Prompts, read_pairs, read_prompts
 from circutils.models.components import Components, every_site, name_of, site_sets
 from circutils.models.edited import is_edited
 from circutils.models.model import Model
+from circutils.progress import progress
 from circutils.sites import Point, Site
 
 

@@ -20,7 +20,6 @@ from circutils.engine.ends import embed
 from circutils.engine.frames import Frame
 from circutils.engine.metrics import MetricLike, Readout
 from circutils.engine.positions import Positions, select
-from circutils.engine.progress import progress
 from circutils.engine.recording import Wanted, record_run
 from circutils.engine.tracing import Detached, RelP, Trace
 from circutils.errors import InputError, choose
@@ -29,6 +28,7 @@ from circutils.methods.paired import Pairs, Spans
 from circutils.models import memory
 from circutils.models.components import Components, every_site, list_components, site_sets
 from circutils.models.model import Model
+from circutils.progress import progress
 from circutils.results.scores import MAX_SCORES, Scores
 from circutils.sites import Point
 

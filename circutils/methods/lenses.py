@@ -13,7 +13,6 @@ from torch import Tensor
 from circutils.engine.batching import Batch, batches, columns
 from circutils.engine.checking import finite, reading
 from circutils.engine.metrics import MetricLike, Readout, evaluate
-from circutils.engine.progress import progress
 from circutils.engine.recording import Recording, Wanted, record_run
 from circutils.engine.tokens import Example, tokenize
 from circutils.errors import InputError, listing
@@ -23,6 +22,7 @@ from circutils.models.components import Components, Sets, every_site, list_sites
 from circutils.models.kernels import matmul
 from circutils.models.model import Model, expect_decoder
 from circutils.models.wiring import Wiring, Writer, centred, gain, inverse_scale, matrix_of
+from circutils.progress import progress
 from circutils.results.scores import Scores
 from circutils.sites import Point, Site
 

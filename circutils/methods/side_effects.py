@@ -10,7 +10,6 @@ from torch import Tensor
 from circutils.engine.batching import PADDING, Tokens, batches
 from circutils.engine.checking import finite, reading
 from circutils.engine.ends import unembed
-from circutils.engine.progress import progress
 from circutils.engine.recording import Wanted, record_run
 from circutils.engine.tokens import Example, tokenize
 from circutils.errors import InputError, listing
@@ -18,6 +17,7 @@ from circutils.io.pairs import Prompts, read_prompts
 from circutils.methods.tuning.updates import Update
 from circutils.models.edited import Edited, is_edited
 from circutils.models.model import Model, expect_decoder, shallow_copy
+from circutils.progress import progress
 
 _MOST_LOGITS = 1 << 22
 

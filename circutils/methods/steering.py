@@ -16,7 +16,6 @@ from circutils.engine.edits import Copies, Edit, Masks, constants
 from circutils.engine.ends import embedding_multiplier, unembed
 from circutils.engine.metrics import MetricLike
 from circutils.engine.positions import Positions, locate
-from circutils.engine.progress import progress
 from circutils.engine.recording import Wanted, record_run
 from circutils.engine.tokens import Ids, tokenize
 from circutils.errors import InputError
@@ -27,6 +26,7 @@ from circutils.models.blocks import shape_of
 from circutils.models.components import Components, every_site, site_sets
 from circutils.models.edited import Edited
 from circutils.models.model import Model, expect_decoder
+from circutils.progress import progress
 from circutils.results.scores import Scores
 from circutils.sites import Point
 

@@ -8,12 +8,14 @@ import torch
 import transformers
 lazy from transformer_lens.model_bridge import TransformerBridge
 
+from circutils import progress
 from circutils.errors import InputError
 from circutils.models.architectures import architecture_of
 from circutils.sites import parse, standard
 lazy from circutils.models.model import Model
 
 
+@progress.in_transformers()
 def to_bridge(model: Model) -> Any:
     """A `TransformerBridge` over a copy of the model, since wrapping rewires a model for good.
 

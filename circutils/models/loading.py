@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
+from circutils import progress
 from circutils.errors import InputError, unknown
 from circutils.models import checkpoints, kernels
 from circutils.models.architectures import (
@@ -63,6 +64,7 @@ def load_model(
 
 
 @torch.inference_mode(False)  # weights made in that mode could never be used with gradients
+@progress.in_transformers()
 def _from_checkpoint(name: str, tokenizer: Any, device: Any, dtype: Any, device_map: Any) -> tuple[Any, Any]:
     if isinstance(dtype, str) and dtype not in DTYPES:
         raise unknown("dtype", dtype, DTYPES)

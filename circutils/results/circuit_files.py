@@ -128,7 +128,7 @@ def _read_file(model: Model, path: Path) -> Any:
         case {"format": int(version)} if version > FORMAT:
             check_format(path, version, FORMAT)
         case {"format": int(), "graph": dict(shape), "edges": list(edges)}:
-            if shape.keys() in ({field.name for field in fields(kind)} for kind in (Graph, SpanGraph)):
+            if set(shape) in [{field.name for field in fields(kind)} for kind in (Graph, SpanGraph)]:
                 graph = stored_graph(shape)
                 expect_shape(model, graph.plain, Graph.of(model))
                 return Circuit(graph.mask(map(standard, edges)), graph, model.name)

@@ -1,12 +1,14 @@
 """The table that ends a notebook: each claim, what was measured, and a verdict by one fixed rule."""
 
 import math
+from html import escape
 
 import pandas as pd
 
 from circutils.errors import InputError
 
 COLUMNS = ["claim", "paper", "value", "low", "high", "verdict"]
+_LEFT = "text-align: left"
 VERDICT_COLOURS = {
     "supported": "#0072B2",
     "not supported": "#D55E00",
@@ -57,9 +59,12 @@ class Claims:
         return self.to_frame().to_string(index=False)
 
     def _repr_html_(self) -> str:
-        style = self.to_frame().style.hide().format(escape="html").format("{:.3g}", COLUMNS[2:5], na_rep="")
-        style = style.map(lambda verdict: f"color: {VERDICT_COLOURS[verdict]}; font-weight: bold", "verdict")
-        style = style.set_properties(["claim", "paper"], **{"text-align": "left"})
-        return (
-            style.set_uuid("claims").set_table_attributes('class="tex2jax_ignore mathjax_ignore"').to_html()
-        )
+        """Styles are inline, since an untrusted notebook loses style sheets."""
+        rows = ["".join(f'<th style="{_LEFT}">{name}</th>' for name in COLUMNS)]
+        for claim, paper, *numbers, verdict in self._rows.values():
+            cells = [f'<td style="{_LEFT}">{escape(str(text))}</td>' for text in (claim, paper)]
+            cells += [f"<td>{'' if math.isnan(x) else f'{x:.3g}'}</td>" for x in numbers]
+            style = f"{_LEFT}; white-space: nowrap; color: {VERDICT_COLOURS[verdict]}"
+            rows.append("".join([*cells, f'<td style="{style}"><b>{verdict}</b></td>']))
+        body = "".join(f"<tr>{row}</tr>" for row in rows)
+        return f'<table class="tex2jax_ignore mathjax_ignore" style="table-layout: auto">{body}</table>'

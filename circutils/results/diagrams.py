@@ -127,22 +127,11 @@ class Diagram:
 
 
 def _draw_box(ax: Axes, box: Box) -> None:
-    top, outline = box.y + box.height / 2, {"linewidth": 0.7, "linestyle": "--" if box.is_doubted else "-"}
-    corner, colours = (
-        (box.x - box.width / 2, top - box.height),
-        {"facecolor": _FILLS[box.sign], "edgecolor": _SIGNS[box.sign]},
-    )
-    ax.add_patch(
-        FancyBboxPatch(corner, box.width, box.height, "round,pad=0,rounding_size=2", **colours, **outline)
-    )
+    left, top = box.x - box.width / 2, box.y + box.height / 2
+    outline = FancyBboxPatch((left, top - box.height), box.width, box.height, "round,pad=0,rounding_size=2")
+    outline.set(facecolor=_FILLS[box.sign], edgecolor=_SIGNS[box.sign], linewidth=0.7)
+    outline.set_linestyle("--" if box.is_doubted else "-")
+    ax.add_patch(outline)
     for at, line in enumerate(box.names + box.notes):
-        style = {"fontproperties": _BOLD if at < len(box.names) else _NOTE}
-        ax.text(
-            box.x,
-            top - PAD - LINE * (at + 0.5),
-            plain(line),
-            ha="center",
-            va="center",
-            in_layout=False,
-            **style,
-        )
+        y, font = top - PAD - LINE * (at + 0.5), _BOLD if at < len(box.names) else _NOTE
+        ax.text(box.x, y, plain(line), ha="center", va="center", in_layout=False, fontproperties=font)

@@ -6,7 +6,7 @@ matrix for each, as a first axis.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -261,7 +261,8 @@ def stored_graph(fields: dict[str, Any]) -> Graph:
     """From `asdict`, by way of JSON."""
     if "spans" not in fields:
         return Graph(**fields)
-    return SpanGraph(**fields | {"rule": tuple(fields["rule"]), "spans": tuple(fields["spans"])})
+    graph = SpanGraph(**fields)
+    return replace(graph, rule=tuple(graph.rule), spans=tuple(graph.spans))
 
 
 @lru_cache(maxsize=2)

@@ -40,8 +40,8 @@ def circuit_diagram(graph: Graph, mask: np.ndarray, scores: Scores | None) -> Di
     shown = effects.sample(frac=1, random_state=0).abs().nlargest(MOST_EDGES).index
     links = links_in(graph, effects[shown])
     if not isinstance(graph, SpanGraph):
-        nodes = {Node("input", ""), Node("logits", ""), *links.source, *links.target}
-        return _by_layer([Box([node], [short(node.component)]) for node in sorted(nodes)], links)
+        ends = {Node("input", ""), Node("logits", ""), *links.source, *links.target}
+        return _by_layer([Box([node], [short(node.component)]) for node in sorted(ends)], links)
     nodes = sorted(
         {node for node in (*links.source, *links.target) if 0 <= depth(node.component) < np.inf}, key=_place
     )

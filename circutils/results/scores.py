@@ -130,7 +130,9 @@ class Scores:
         if len(self) > 50:
             return self.top(50).plot(ax, title=f"{title} (the 50 largest of {len(self):,})")
         table = self.to_frame().rename_axis("component")
-        return plots.intervals(table, "component", ax, title=title, xlabel=f"{unit} (95% interval)")
+        return plots.intervals(
+            table, "component", ax, title=title, xlabel=unit + " (95% interval)" * (self.counts is None)
+        )
 
     def __getitem__(self, label: Any) -> Any:
         series = self.to_series()
@@ -175,6 +177,8 @@ class Scores:
     def _caption(self) -> str:
         dropped = f" ({len(self.dropped)} of unequal length dropped)" if self.dropped else ""
         shown = f" The 10 largest of {len(self):,}." if len(self) > 10 else ""
+        if self.counts is not None and self.method.startswith("EAP"):
+            shown += " For intervals, keep each pair's scores with per='pair'."
         return f"{self.method} on {self.model}: {self.metric}, mean of {self._n_pairs():,} pairs{dropped}.{shown}"
 
     def _shown(self) -> pd.DataFrame:

@@ -132,6 +132,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to pu
         except OSError as error:
             _stop(f"Cannot write to {folder} ({error.strerror}): choose another folder.")
     typer.echo(f"{counts['copied']} files copied to {folder}, {counts['kept']} already there.")
+    typer.echo("Next, in that folder: jupyter lab notebooks/start_here.ipynb")
 
 
 def _expand(grid: str, only: list[str] | None, settings: list[str] | None) -> tuple[str, list[Run]]:

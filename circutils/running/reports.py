@@ -36,12 +36,17 @@ class Report:
         models = provenance.models_in(self.parameters)
         self._revisions = {key: checkpoints.revision(model) for key, model in models.items()}
         own_name = provenance.run_name(models, self.parameters | self._revisions)
-        self.folder = Path(self.parameters.get("out") or Path("results", name, own_name))
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self._folder = Path(self.parameters.get("out") or Path("results", name, own_name))
         self._figures: dict[str, str] = {}
         self._steps = Steps({"notebook": name} | self.parameters | self._revisions, namespace["In"])
         mpl.rcParams.update(THEME)
         pd.set_option("display.html.use_mathjax", False)  # a prompt's $ in a table is a dollar sign
+
+    @property
+    def folder(self) -> Path:
+        """Made when it is first needed, so that a failed start leaves none behind."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return self._folder
 
     def resumable(self, *inputs: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         """Decorate a slow function that returns a table or an `Update`, so that an interrupted run need not redo it.

@@ -6,3 +6,4 @@ runs:
   - notebook: 4_is_it_real_solved
   - notebook: 5_decomposition_solved
   - notebook: 6_acting_solved
+  - notebook: 7_mechanism_solved

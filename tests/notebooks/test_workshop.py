@@ -39,17 +39,29 @@ MISTAKES = {
         ("q @ k.T", "k @ q.T", "swapped"),
     ],
     "silence": [("z[:, :, head]", "z[:, head]", "silences a token"), ("return z", "pass", "returned None")],
-    "logit_difference": [("0, -1,", "0, 0,", "first token"), ("0, -1,", "0, :,", "shape")],
+    "logit_difference": [
+        ("0, -1,", "0, 0,", "first token"),
+        ("0, -1,", "0, :,", "shape"),
+        (
+            "return logits[0, -1, answer] - logits[0, -1, distractor]",
+            "return abs(logits[0, -1, answer] - logits[0, -1, distractor])",
+            "sign is lost",
+        ),
+        ("logits[0, -1, answer]", "logits[0, -1].max()", "largest logit"),
+        ("0, -1, answer", "-1, answer, 0, 0", "IndexError"),
+    ],
     "ablation_effect": [
         ("z[:, -1, head]", "z[:, :, head]", "every token"),
         ('run(pair, "clean") - ', "", "after ablation"),
         ("= value", "= 0", "to zero"),
+        ("z[:, -1, head]", "z[:, head]", "replaces a token"),
     ],
     "patching_effect": [
         ("[:, :, head]", "[:, -1, head]", "last token only"),
         (' - run(pair, "corrupt")', "", "patched metric"),
         ('record(pair, "clean")', 'record(pair, "corrupt")', "Nothing changed"),
         ("[:, :, head]", "[:]", "not its layer's"),
+        ("[:, :, head]", "[:, head]", "heads are on axis 2"),
     ],
     "direct_effect": [
         ("metric(final) - metric(patched)", "metric(patched) - metric(final)", "sign is reversed"),
@@ -91,11 +103,27 @@ MISTAKES = {
         (".clone()", "", "Every entry moved"),
         ("(mask, ", "(~mask, ", "reversed"),
     ],
+    "by_span": [("+=", "=", "overwrites"), ("return totals", "return list(totals)", "a dict")],
+    "value_effects": [
+        ("attention * (", "(", "Attention is missing"),
+        (" - other_values", "", "corrupt values"),
+    ],
+    "blocked": [("-torch.inf", "0", "still gets attention"), (".softmax(-1)", "", "after the softmax")],
 }
 
 
 def tagged(notebook, tag):
     return [cell for cell in notebook.cells if tag in cell.metadata.get("tags", [])]
+
+
+def always_its_first(function):
+    results = []
+
+    def repeat(*arguments):
+        results.append(results[0] if results else function(*arguments))
+        return results[0]
+
+    return repeat
 
 
 def execute(source, names):
@@ -125,11 +153,13 @@ def small_gpt2(tmp_path_factory):
 
 @each_lesson
 def test_a_lesson_runs_and_its_checks_name_each_mistake(path, small_gpt2, capsys):
-    notebook, names = nbformat.read(path, 4), {}
+    notebook, names = nbformat.read(path, 4), {"always_its_first": always_its_first}
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         if cell in tagged(notebook, "exercise"):
-            with pytest.raises(NotImplementedError):
+            with pytest.raises(check.WrongAnswer, match=r"^Write your answer"):
                 execute(copies.without_solution(cell.source), names)
+            with pytest.raises(check.WrongAnswer):  # no one result is right in every case
+                execute(f"@always_its_first\n{cell.source}", names)
             for right, wrong, message in MISTAKES[re.match(r"def (\w+)", cell.source)[1]]:
                 with pytest.raises(check.WrongAnswer, match=message):
                     execute(cell.source.replace(right, wrong), names)
@@ -162,7 +192,7 @@ def test_the_students_copies_are_those_that_the_solved_lessons_give(tmp_path):
     for path in SOLVED:
         (tmp_path / "solved" / path.name).write_bytes(path.read_bytes())
     fresh, committed = copies.write_copies(tmp_path), sorted(FOLDER.glob("*.ipynb"))
-    assert len(fresh) == 6 and [path.name for path in fresh] == [path.name for path in committed]
+    assert len(fresh) == 7 and [path.name for path in fresh] == [path.name for path in committed]
     for new, old in zip(fresh, committed, strict=True):
         assert nbformat.read(new, 4) == nbformat.read(old, 4), "run python -m circutils.workshop.copies"
 

@@ -1,6 +1,7 @@
 import json
 import math
 
+import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -137,3 +138,31 @@ def test_each_of_many_crowded_points_gets_a_label_that_touches_no_other(seed):
     )
     boxes = [Text.get_window_extent(text) for text in ax.texts]  # without the line to the point
     assert [box.count_overlaps(boxes) for box in boxes] == [1] * 16
+
+
+def test_bad_input_is_two_lines_in_a_notebook_and_leaves_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cell = '# Defaults\npairs = "ioi"  # a file, or one of: ioi\nout = ""'
+    names = {"__name__": "__main__", "cu": cu, "In": [cell], "pairs": "my_pairs.csv", "out": ""}
+    with pytest.raises(cu.InputError) as caught:
+        exec('cu.Report("audit", globals())', names)
+    line, message = caught.value._render_traceback_()
+    assert line.startswith("Line 1") and str(tmp_path / "my_pairs.csv") in message
+    cu.Report("audit", names | {"pairs": "IOI"})
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(cu.InputError, match="did you mean 'ioi'"):
+        cu.datasets.task("IOI", None)
+
+
+def test_any_figure_is_saved_without_type_3_fonts(tmp_path):
+    with matplotlib.rc_context({"pdf.fonttype": 3}):
+        cu.plots.intervals(pd.DataFrame({"x": ["a"], "value": [1]}), "x").figure.savefig(tmp_path / "a.pdf")
+    assert (
+        b"/Type3" not in (tmp_path / "a.pdf").read_bytes()
+        and b"/FontFile2" in (tmp_path / "a.pdf").read_bytes()
+    )
+
+
+def test_scores_without_intervals_say_how_to_get_them(model):
+    assert "per='pair'" in repr(cu.attribute_edges(model, tiny.pairs(), "eap"))
+    assert "per='pair'" not in repr(cu.attribute_edges(model, tiny.pairs(), "eap", per="pair"))

@@ -19,7 +19,6 @@ from circutils.engine.checking import finite, reading
 from circutils.engine.edits import Edit
 from circutils.engine.metrics import MetricLike
 from circutils.engine.positions import Place, select
-from circutils.engine.progress import progress
 from circutils.engine.recording import Wanted, record_run
 from circutils.engine.tokens import Example, tokenize
 from circutils.errors import InputError, choose, listing
@@ -31,6 +30,7 @@ from circutils.methods.translation import scoring
 from circutils.methods.translation.alignment import aligned_rows
 from circutils.models.components import Components, Sets, list_sites, name_of
 from circutils.models.model import Model, expect_model
+from circutils.progress import progress
 from circutils.results.scores import Scores
 from circutils.sites import Point, Site
 

@@ -11,11 +11,11 @@ from circutils.engine.ends import embed
 from circutils.engine.forward import Plan, run_blocks
 from circutils.engine.frames import Frame
 from circutils.engine.metrics import Metric, Readout, evaluate
-from circutils.engine.progress import progress
 from circutils.engine.recording import Recording, Wanted, record_run
 from circutils.engine.sweeps import copies_per_pass
 from circutils.methods.paired import Pairs
 from circutils.models import memory
+from circutils.progress import progress
 from circutils.results.circuits import Neurons
 from circutils.sites import Point
 

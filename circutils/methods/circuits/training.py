@@ -19,11 +19,11 @@ import torch
 from torch import Tensor
 
 from circutils.engine.checking import reading
-from circutils.engine.progress import progress
 from circutils.errors import InputError
 from circutils.methods.activations import measure
 from circutils.methods.circuits.minibatches import Minibatches, Rows
 from circutils.methods.paired import Pairs
+from circutils.progress import progress
 from circutils.results.scores import Scores, ranked
 
 STEPS = 400

@@ -22,7 +22,6 @@ from circutils.engine.checking import finite, reading
 from circutils.engine.edits import constants
 from circutils.engine.forward import Plan
 from circutils.engine.frames import Frame
-from circutils.engine.progress import progress
 from circutils.engine.recording import Wanted, record_run
 from circutils.engine.sweeps import copies_per_pass
 from circutils.engine.tokens import Example, tokenize
@@ -35,6 +34,7 @@ from circutils.models.components import list_components, list_sites
 from circutils.models.hooks import has_users_hooks
 from circutils.models.model import Model, expect_decoder
 from circutils.models.wiring import Wiring
+from circutils.progress import progress
 from circutils.results.scores import Scores
 
 SCORES = ("directional", "magnitude")

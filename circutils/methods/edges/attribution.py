@@ -22,7 +22,6 @@ from circutils.engine.checking import finite, reading
 from circutils.engine.ends import embed
 from circutils.engine.frames import Frame
 from circutils.engine.metrics import MetricLike, Readout
-from circutils.engine.progress import progress
 from circutils.engine.recording import Recording, Wanted, record_run
 from circutils.engine.tracing import Between, Trace
 from circutils.errors import InputError, choose, unknown
@@ -36,6 +35,7 @@ from circutils.models.kernels import contract
 from circutils.models.model import Model
 from circutils.models.precision import half
 from circutils.models.wiring import centred
+from circutils.progress import progress
 from circutils.results.graph import INPUT, SpanGraph, Stage
 from circutils.results.scores import MAX_SCORES, Scores
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from circutils.engine.checking import reading
-from circutils.engine.progress import progress
 from circutils.methods.edges.minibatches import EdgeBatches
 from circutils.methods.edges.tasks import Task
+from circutils.progress import progress
 from circutils.results.circuits import Circuit
 
 _ROUNDS, _TRIES = 5, 4

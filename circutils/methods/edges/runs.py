@@ -19,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 
 from circutils.engine.forward import Plan, run_blocks
 from circutils.engine.metrics import Metric, evaluate
-from circutils.engine.progress import progress
 from circutils.methods.edges.deltas import Deltas
 from circutils.methods.edges.tasks import Paired, Task
 from circutils.models.blocks import Block
@@ -27,6 +26,7 @@ from circutils.models.hooks import call
 from circutils.models.memory import backward_tokens, cached_tokens
 from circutils.models.precision import half
 from circutils.models.wiring import like
+from circutils.progress import progress
 from circutils.results.graph import INPUT, Stage
 
 

@@ -13,7 +13,6 @@ from circutils.engine.batching import Batch, Tokens, batches
 from circutils.engine.forward import Past, Plan
 from circutils.engine.frames import Frame
 from circutils.engine.metrics import MetricLike, Readout
-from circutils.engine.progress import progress
 from circutils.engine.recording import Recording, Wanted, record_run
 from circutils.errors import InputError, choose, listing
 from circutils.io.tables import Table
@@ -22,6 +21,7 @@ from circutils.methods.paired import Pairs, Spans
 from circutils.models import memory
 from circutils.models.model import Model
 from circutils.models.wiring import Wiring
+from circutils.progress import progress
 from circutils.results.graph import Graph, SpanGraph, Stage
 
 ABLATIONS = ("corrupt", "mean", "zero")

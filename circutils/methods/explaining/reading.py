@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from circutils.engine.checking import reading
-from circutils.engine.progress import progress
 from circutils.methods.explaining.links import KINDS, links_of
 from circutils.methods.paired import Pairs
 from circutils.models import memory
+from circutils.progress import progress
 from circutils.results.links import Node
 from circutils.sites import parse
 
@@ -38,8 +38,10 @@ def sources_of(task: Pairs, nodes: Sequence[Node], gap: float) -> pd.DataFrame:
                 for node in (node for node in nodes if node.component == head.name()):
                     found[node].append(by_span[:, :, task.spans.index(node.span)].abs())
     means = {node: torch.cat(parts).nanmean(0).T.tolist() for node, parts in found.items()}
-    rows = [(*node, span, *own) for node in nodes for span, own in zip(task.spans, means[node], strict=True)]
-    return pd.DataFrame(rows, columns=["component", "span", "source", *KINDS]).astype(
+    records = [
+        (*node, span, *own) for node in nodes for span, own in zip(task.spans, means[node], strict=True)
+    ]
+    return pd.DataFrame(records, columns=["component", "span", "source", *KINDS]).astype(
         dict.fromkeys(KINDS, float)
     )
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from circutils.engine.checking import reading
 from circutils.engine.metrics import Readout, evaluate
-from circutils.engine.progress import progress
 from circutils.engine.recording import Recording, Wanted, record_run
 from circutils.engine.tokens import Example
 from circutils.methods.lenses import Writers
 from circutils.methods.paired import Pairs
 from circutils.models import memory
+from circutils.progress import progress
 from circutils.results.links import Node
 from circutils.sites import Site, parse
 

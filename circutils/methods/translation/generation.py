@@ -8,13 +8,13 @@ import pandas as pd
 import torch
 lazy from sacrebleu import BLEU
 
-from circutils.engine.progress import progress
 from circutils.errors import InputError
 from circutils.methods.translation.alignment import aligned_rows
 from circutils.methods.translation.passes import translating
 from circutils.methods.translation.trees import pad
 from circutils.models.kernels import reroute
 from circutils.models.model import Model, shallow_copy
+from circutils.progress import progress
 from circutils.stats import Estimate, bootstrap
 
 

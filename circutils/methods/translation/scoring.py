@@ -12,7 +12,6 @@ from torch import Tensor
 from circutils.engine.batching import group, row_limit
 from circutils.engine.checking import finite
 from circutils.engine.edits import Edit
-from circutils.engine.progress import progress
 from circutils.engine.sweeps import grouped
 from circutils.engine.tokens import shared_length
 from circutils.errors import InputError, listing
@@ -23,6 +22,7 @@ from circutils.methods.translation.passes import Pass, translating
 from circutils.methods.translation.trees import Trees
 from circutils.models import memory
 from circutils.models.model import Model
+from circutils.progress import progress
 from circutils.sites import Point
 
 _MOST_ROWS = 48

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from circutils.engine.progress import progress
 from circutils.errors import InputError
 from circutils.methods.tuning.trainees import Trainee
 from circutils.models.memory import buffer
 from circutils.models.precision import autocast
+from circutils.progress import progress
 
 
 @dataclass(frozen=True)
