@@ -23,7 +23,7 @@ class Minibatches[Recorded](ABC):
 
     def __init__(self, task: Pairs, batch_size: int) -> None:
         self.task, self.kept = task, dict[Rows, tuple[Recorded, Readout, Tensor]]()
-        self.sizes, self.most_tokens = list[int](), memory.backward_tokens(task.model)
+        self.room, self.most_tokens = memory.budget(task.model), memory.backward_tokens(task.model)
         # Pairs that recompute alike go together, since a batch costs what its longest does.
         order = sorted(
             range(len(task.table)), key=lambda row: (task.recomputed[row], len(task.examples[row].clean))
@@ -59,9 +59,8 @@ class Minibatches[Recorded](ABC):
         # A pair that is longer than a backward pass should be needs the room itself.
         is_short = len(rows) * self._longest(rows) <= memory.backward_tokens(self.task.model)
         size = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
-        if is_short and sum(self.sizes) + size < memory.budget(self.task.model):
-            self.kept[rows] = found
-            self.sizes.append(size)
+        if is_short and size < self.room:
+            self.kept[rows], self.room = found, self.room - size
         return found
 
     def distances(self, rows: Rows, is_in: np.ndarray, soft: Tensor | None = None) -> Tensor:

@@ -50,14 +50,18 @@ def train(
     sizes: tuple[int, int],
     steps: int,
     seed: int,
-    allowed: np.ndarray | None = None,
+    pinned: np.ndarray | None = None,
+    signs: Tensor | None = None,
 ) -> Tensor:
-    """The mean of the scores over the second half of learning. Only `allowed` parts can enter the circuit."""
+    """The mean of the scores over the second half of learning. `pinned` parts stay in the circuit.
+
+    A part counts as harmful while its effect in the circuit has the opposite of its `signs`.
+    """
     task, rng = minibatches.task, np.random.default_rng(seed)
     ranks = np.argsort(ranked(start.unsigned(), "magnitude")[0])
     scores = -torch.from_numpy(1 + ranks).float().log()
-    if allowed is not None:
-        scores[torch.from_numpy(~allowed)] -= _OUT_OF_REACH
+    if pinned is not None:
+        scores[torch.from_numpy(pinned)] += _OUT_OF_REACH
     optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
     n_mobile = min(round(_MOBILE * math.sqrt(sizes[0] * sizes[1])), len(scores))
     late = torch.zeros_like(scores)
@@ -67,7 +71,7 @@ def train(
             k = min(round(math.exp(rng.uniform(*np.log(sizes)))), len(scores) - 1)
             best = scores.topk(k + 1)
             is_in = torch.zeros(len(scores), dtype=torch.bool).index_fill(0, best.indices[:k], True)
-            costs = _costs(minibatches, minibatches.draw(rng), is_in, gap)
+            costs = _costs(minibatches, minibatches.draw(rng), is_in, gap, signs)
             gate = torch.sigmoid((scores - best.values[-2:].mean()) / _TEMPERATURE)
             nearness = gate * (1 - gate)
             common = (nearness * costs).sum() / nearness.sum()  # which would move all scores together
@@ -81,13 +85,18 @@ def train(
     return late / (steps - steps // 2) if steps else scores
 
 
-def _costs(minibatches: Minibatches[Any], parts: list[Rows], is_in: Tensor, gap: float) -> Tensor:
+def _costs(
+    minibatches: Minibatches[Any], parts: list[Rows], is_in: Tensor, gap: float, signs: Tensor | None
+) -> Tensor:
     """For each part, the batch's mean loss with it, less that without it."""
-    total = torch.zeros(len(is_in))
+    total, effects = torch.zeros(2, len(is_in))
     for rows in parts:
         distance, slopes = (x / gap for x in minibatches.linearised(rows, is_in.numpy()))
         half_way = distance + slopes * (0.5 - is_in.float())
         total += (half_way.clamp(-_HUBER, _HUBER) * slopes).sum(0)
+        effects += slopes.sum(0)
+    if signs is not None:
+        total = torch.where(effects * signs < 0, total.abs(), total)
     return total / sum(map(len, parts))
 
 

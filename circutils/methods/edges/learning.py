@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from circutils.engine.metrics import MetricLike
@@ -16,6 +17,7 @@ from circutils.methods.edges.balancing import balanced
 from circutils.methods.edges.minibatches import EdgeBatches
 from circutils.methods.edges.polishing import polished
 from circutils.methods.edges.selection import Ranking
+from circutils.methods.edges.skeletons import skeleton
 from circutils.methods.edges.tasks import Task
 from circutils.methods.paired import Spans
 from circutils.models.model import Model
@@ -23,6 +25,7 @@ from circutils.results.circuits import Circuit, expect_shape
 from circutils.results.graph import SpanGraph
 from circutils.results.scores import MAX_SCORES, Scores
 
+_SKELETON = 0.41  # of the smallest size
 _CHECKED_PAIRS = 192  # for balancing
 
 
@@ -80,42 +83,35 @@ def learn_circuit(
 
     One edge at the cut can move a small circuit's faithfulness by a tenth. So single edges are then swapped for others,
     where that lowers the per-pair and the mean error on some of these same pairs. With a learned ranking as `start`
-    and no `steps`, that is all it does. With `spans`, `size` counts an edge once for each span at which it is kept.
+    and no `steps`, that is all it does.
+
+    With `spans`, `size` counts an edge once for each span at which it is kept. A third of the edges then join the heads
+    with the largest attributions to the input and the logits, the rest are learned, and none is swapped.
     """
     task = Task(model, pairs, metric, unequal, spans=_spans_for(start, spans))
-    sizes = (max(1, size // 2), max(1, 5 * size // 2)) if task.spans else sizes_around(size)
+    sizes = (max(1, 4 * size // 5), max(1, 5 * size // 4)) if task.spans else sizes_around(size)
     start = _start(task, sizes, steps, start, seed)
     learned = _learned(task, start, sizes, steps, batch_size, seed)
-    return polished(task, _ranking(start, learned).connected().circuit(size), seed)
+    circuit = _ranking(start, learned).connected().circuit(size)
+    return circuit if task.spans else polished(task, circuit, seed)
 
 
 def _learned(
     task: Task, start: Scores, sizes: tuple[int, int], steps: int, batch_size: int, seed: int
 ) -> Tensor:
-    """With spans, half the steps learn which edges, and the rest learn where.
+    """Spans let a search do the model's work for it. Left free, it keeps just the path from the span that holds the answer,
+    drops the heads that choose it, and turns an opposing head into a helpful one by feeding it the other span.
 
-    Given both choices at once, a search lets the spans do the model's work: it keeps just the path from the span that
-    holds the answer, and needs none of the heads that decide between the candidates.
+    So a skeleton of the strongest heads stays in the circuit, and each edge into the logits keeps its sign in the model.
     """
     minibatches = EdgeBatches(task, batch_size)
     if not (task.spans and steps):
         return train(minibatches, start, sizes, steps, seed)
-    plain, by_span = (
-        task.graph.plain,
-        start.per_pair.to_numpy().reshape(len(task.spans), -1, start.per_pair.shape[1]),
-    )
-    anywhere = replace(
-        start, per_pair=pd.DataFrame(by_span.sum(0), plain.index, start.per_pair.columns), graph=plain
-    )
-    learned = train(minibatches.over(plain), anywhere, sizes, steps // 2, seed)
-    ranks = np.argsort(_ranking(anywhere, learned).connected().order)
-    strength = np.abs(by_span).mean(2)
-    shares = strength / strength.sum(0).clip(1e-30)
-    placed = replace(
-        start, per_pair=pd.DataFrame((shares / (1 + ranks)).ravel(), task.graph.index), counts=None
-    )
-    allowed = np.tile(ranks < sizes[1], len(task.spans))
-    return train(minibatches, placed, sizes, steps - steps // 2, seed, allowed)
+    mean, size = start.to_series().to_numpy(), start.unsigned().to_series().to_numpy()
+    is_direct = np.broadcast_to(task.graph.outputs[..., None], task.graph.edges.shape)[task.graph.edges]
+    is_clear = (np.abs(mean) > size / 2) & (mean < 0).any()  # a learned ranking has no signs
+    signs = torch.from_numpy(np.sign(mean) * is_direct * is_clear)
+    return train(minibatches, start, sizes, steps, seed, skeleton(start, round(_SKELETON * sizes[0])), signs)
 
 
 def _spans_for(start: Scores | None, spans: Spans) -> Spans:

@@ -1,7 +1,6 @@
 """Minibatches for a circuit of edges."""
 
 from collections.abc import Iterable
-from copy import copy
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from circutils.methods.circuits.minibatches import Minibatches
 from circutils.methods.edges.runs import run_circuit
 from circutils.methods.edges.states import State
 from circutils.methods.edges.tasks import Paired, Task
-from circutils.results.graph import INPUT, Graph
+from circutils.results.graph import INPUT
 
 
 class EdgeBatches(Minibatches[Paired]):
@@ -21,13 +20,7 @@ class EdgeBatches(Minibatches[Paired]):
     def __init__(self, task: Task, batch_size: int) -> None:
         super().__init__(task, batch_size)
         self.most_tokens = min(self.most_tokens, task.source_tokens)
-        self.graph = task.graph
-
-    def over(self, graph: Graph) -> EdgeBatches:
-        """The same recordings, for circuits of the task's graph without its spans."""
-        other = copy(self)
-        other.graph = graph
-        return other
+        self.places = torch.from_numpy(np.flatnonzero(task.graph.edges))
 
     def record(self, rows: list[int]) -> tuple[Paired, Readout, Iterable[Tensor]]:
         paired = self.task.pair(rows)
@@ -42,8 +35,9 @@ class EdgeBatches(Minibatches[Paired]):
         return paired, paired.readout, tensors
 
     def run(self, recorded: Paired, is_in: np.ndarray, soft: Tensor | None) -> Tensor:
-        mask = self.graph.matrix(is_in)
+        mask = self.task.graph.matrix(is_in)
         if soft is not None:
-            places = torch.from_numpy(np.flatnonzero(self.graph.edges))
-            soft = soft.new_zeros(len(soft), mask.size).index_copy_(1, places, soft).view(-1, *mask.shape)
+            soft = (
+                soft.new_zeros(len(soft), mask.size).index_copy_(1, self.places, soft).view(-1, *mask.shape)
+            )
         return run_circuit(self.task, recorded, mask, soft)

@@ -14,6 +14,7 @@ from planted import plant
 import circutils as cu
 from circutils.methods.edges.minibatches import EdgeBatches
 from circutils.methods.edges.selection import Ranking
+from circutils.methods.edges.skeletons import skeleton
 from circutils.methods.edges.tasks import Task
 
 ROWS = tiny.pairs(5, long_answers=True)
@@ -185,3 +186,12 @@ def test_the_audit_finds_and_passes_a_planted_circuit_at_its_spans():
     assert audit.verdict.overall.startswith("passes") and audit.verdict.outcomes["reversed"] == "supported"
     with pytest.raises(cu.InputError, match="Only edges"):
         cu.Audit(model, pairs, kind="heads", spans="auto")
+
+
+def test_a_skeleton_joins_the_strongest_head_and_survives_learning(model):
+    scores = cu.attribute_edges(model, ROWS, per="pair", spans="auto")
+    bones = cu.Circuit(scores.graph.matrix(skeleton(scores, 20)), scores.graph, "")
+    head, span = cu.node_scores(scores).unsigned().to_series().drop(["m0", "m1", "m2"]).idxmax()
+    assert len(bones.prune()) == len(bones) <= 20
+    assert any(name.startswith(f"{head}->") and name.endswith(f"@{span}") for name in bones)
+    assert set(bones) <= set(cu.learn_circuit(model, ROWS, 62, steps=10, start=scores))
