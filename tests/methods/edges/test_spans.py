@@ -191,7 +191,7 @@ def test_the_audit_finds_and_passes_a_planted_circuit_at_its_spans():
 def test_a_skeleton_joins_the_strongest_head_and_survives_learning(model):
     scores = cu.attribute_edges(model, ROWS, per="pair", spans="auto")
     bones = cu.Circuit(scores.graph.matrix(skeleton(scores, 20)), scores.graph, "")
-    head, span = cu.node_scores(scores).unsigned().to_series().drop(["m0", "m1", "m2"]).idxmax()
+    head, span = cu.node_scores(scores).unsigned().to_series().drop(["m0", "m1", "m2"], level=0).idxmax()
     assert len(bones.prune()) == len(bones) <= 20
     assert any(name.startswith(f"{head}->") and name.endswith(f"@{span}") for name in bones)
     assert set(bones) <= set(cu.learn_circuit(model, ROWS, 62, steps=10, start=scores))
