@@ -44,9 +44,9 @@ def preflight(model: Model, pairs: Prompts, spans: str | Sequence[str] | None = 
         )
     columns = ["clean_tokens", "corrupt_tokens", "aligned", "change", "ends", "answer", "distractor"]
     found = pd.DataFrame(rows, table.index, columns).assign(group=table.get("group", "all"))
-    if spans:
+    if rule := as_rule(spans):
         kept = list(compress(examples, found.aligned))
-        names = name_tokens(model, table[found.aligned], kept, as_rule(spans))
+        names = name_tokens(model, table[found.aligned], kept, rule)
         texts = (texts_of(model, e, own) for e, own in zip(kept, names, strict=True))
         found["spans"] = ""
         found.loc[found.aligned, "spans"] = [

@@ -8,127 +8,58 @@
 Spans follow Haklay et al. (arXiv 2502.04577).
 """
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, groupby
-from string import Formatter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from circutils.engine.positions import select, tokens_at, whole_words
+from circutils.engine.marks import Mark, Prompt, automatic, by_columns, by_templates
 from circutils.engine.tokens import Example
-from circutils.errors import InputError, listing, unknown
+from circutils.errors import InputError, listing
 from circutils.models.model import Model
 
 AUTO, START, END = ("auto",), "start", "end"
 NAMED = "token_spans"  # a column of names that were found earlier, for pairs whose prompts have since been swapped
 MOST_SPANS = 40
-_MOST_MENTIONS = 3  # an answer that is mentioned more often is a common word
-_SCORED, _NO_WORDS = ("answer", "distractor"), ("clean", "corrupt", "group", "literal")
 
 type Rule = tuple[str, ...]  # "auto", or columns, or templates
 type Names = tuple[str, ...]  # one for each token of a prompt
-type _Run = tuple[str, tuple[int, ...]]  # a name and its tokens
 
 
-def as_rule(spans: str | Sequence[str]) -> Rule:
-    rule = (spans,) if isinstance(spans, str) else tuple(spans)
-    if isinstance(spans, Mapping) or not rule or not all(isinstance(entry, str) for entry in rule):
+def as_rule(spans: Any) -> Rule:
+    """Empty for None or an empty list."""
+    if spans is None or isinstance(spans, str):
+        return (spans,) if spans else ()
+    if (
+        isinstance(spans, Mapping)
+        or not isinstance(spans, Iterable)
+        or not all(isinstance(x, str) for x in spans)
+    ):
         raise InputError(
             "Give spans as 'auto', as the names of columns of the pairs, or as templates with {slots}."
         )
-    return rule
+    return tuple(spans)
 
 
 def name_tokens(model: Model, table: pd.DataFrame, examples: list[Example], rule: Rule) -> list[Names]:
     """For each row, the span of each token of its prompt."""
     if NAMED in table:
         return table[NAMED].tolist()
-    rows = table.to_dict("records")
+    prompts = [Prompt(model, e, row) for e, row in zip(examples, table.to_dict("records"), strict=True)]
     if rule == AUTO:
-        runs = [_automatic(model, e, row) for e, row in zip(examples, rows, strict=True)]
-    elif all("{" in entry for entry in rule):
-        runs = [_slots(model, e, rule) for e in examples]
+        marks = automatic(prompts) if prompts else []
     else:
-        columns = {name: _column(table, name) for name in rule}
-        runs = [
-            [run for name, own in columns.items() for run in _cell(model, e, name, row[own])]
-            for e, row in zip(examples, rows, strict=True)
-        ]
-    return [_completed(own, e) for own, e in zip(runs, examples, strict=True)]
+        find = by_templates if all("{" in entry for entry in rule) else by_columns
+        marks = [find(prompt, rule) for prompt in prompts]
+    return [_completed(own, e) for own, e in zip(marks, examples, strict=True)]
 
 
-def _column(table: pd.DataFrame, name: str) -> Any:
-    by_spelling = {str(column).strip().lower(): column for column in table}
-    if name.strip().lower() not in by_spelling:
-        raise unknown("column of spans", name, [*AUTO, *by_spelling])
-    return by_spelling[name.strip().lower()]
-
-
-def _cell(model: Model, e: Example, name: str, cell: Any) -> list[_Run]:
-    """Every mention of a text, or else positions as `patch` takes them. An empty cell marks nothing."""
-    if cell is None or (isinstance(cell, float) and np.isnan(cell)):
-        return []
-    if isinstance(cell, str) and (mentions := _mentions(model, e, cell)):
-        return [(name, tokens) for tokens in mentions]
-    (chosen,) = select(model, [e], pd.Series([cell], [e.row], object))
-    indices = range(len(e.clean))
-    return [
-        (name, tuple(indices[chosen] if isinstance(chosen, slice) else sorted({indices[i] for i in chosen})))
-    ]
-
-
-def _mentions(model: Model, e: Example, text: str) -> list[tuple[int, ...]]:
-    starts = whole_words(e.text, text.strip())
-    return tokens_at(model, e, [(start, start + len(text.strip())) for start in starts]) if starts else []
-
-
-def _slots(model: Model, e: Example, templates: Rule) -> list[_Run]:
-    for template in templates:
-        try:
-            pieces = [(text, slot) for text, slot, _, _ in Formatter().parse(template)]
-        except ValueError:
-            raise InputError(f"The braces of {template!r} do not pair up: write a plain one twice.") from None
-        # An atomic group takes the text up to the next fixed piece, and never tries a later one.
-        pattern = "".join(
-            f"(?>(.+?){re.escape(after)})" if at < len(pieces) - 1 else f"(.+){re.escape(after)}"
-            for at, (after, _) in enumerate(pieces[1:], 1)
-        )
-        opening, last_slot = re.escape(pieces[0][0]), "(.+)" if pieces[-1][1] is not None else ""
-        if found := re.fullmatch(opening + pattern + last_slot, e.text, re.DOTALL):
-            slots = [slot for _, slot in pieces if slot is not None]
-            tokens = tokens_at(model, e, found.regs[1:])
-            return [(slot, own) for slot, own in zip(slots, tokens, strict=True) if slot]
-    raise InputError(f"Row {e.row} fits no template of the spans: add one for {e.text!r:.80}.")
-
-
-def _automatic(model: Model, e: Example, row: dict[Any, Any]) -> list[_Run]:
-    """Another column names only what is changed, since it may hold any word."""
-    if len(e.clean) != len(e.corrupt):
-        raise InputError(
-            f"The prompts of row {e.row} differ in length, so its changes have no place: drop it."
-        )
-    changed = {i for i, (a, b) in enumerate(zip(e.clean, e.corrupt, strict=True)) if a != b}
-    runs, taken = list[_Run](), set[int]()
-    for name in sorted(row, key=lambda name: name in _SCORED):
-        if name in _NO_WORDS or not isinstance(row[name], str) or not model.tokenizer.is_fast:
-            continue
-        mentions = _mentions(model, e, row[name])
-        marks_all = name in _SCORED and len(mentions) <= _MOST_MENTIONS
-        for tokens in mentions:
-            if taken.isdisjoint(tokens) and (marks_all or changed.intersection(tokens)):
-                runs.append((str(name), tokens))
-                taken.update(tokens)
-    rest = groupby(range(len(e.clean)), lambda i: i in changed and i not in taken)
-    return runs + [("change", tuple(tokens)) for is_changed, tokens in rest if is_changed]
-
-
-def _completed(runs: list[_Run], e: Example) -> Names:
+def _completed(marks: list[Mark], e: Example) -> Names:
     marked, seen = dict[int, str](), Counter[str]()
-    for name, tokens in sorted(runs, key=lambda run: run[1]):
+    for name, tokens in sorted(marks, key=lambda mark: mark.tokens):
         if clash := marked.keys() & set(tokens):
             raise InputError(
                 f"The spans {marked[min(clash)]!r} and {name!r} overlap in row {e.row}: drop one."

@@ -16,7 +16,7 @@ from circutils.engine.checking import finite
 from circutils.engine.metrics import MetricLike, Readout
 from circutils.engine.spans import Rule, as_rule, in_order, name_tokens, numbered
 from circutils.engine.tokens import shared_length
-from circutils.errors import InputError
+from circutils.errors import InputError, listing
 from circutils.io.pairs import read_pairs
 from circutils.io.tables import Table
 from circutils.methods.experiments import Experiment
@@ -50,7 +50,7 @@ class Pairs:
         self.spans: tuple[str, ...] = ()
         if isinstance(spans, FoundSpans | SpanGraph):
             self.rule, self.spans = spans.rule, spans.spans
-        elif spans and not isinstance(spans, Graph):
+        elif not isinstance(spans, Graph):
             self.rule = as_rule(spans)
         if self.rule:
             self.token_names = name_tokens(model, self.table, self.examples, self.rule)
@@ -102,3 +102,18 @@ class Pairs:
                 f"The metric {self.metric.name!r} has no gradient: use one written in differentiable torch."
             )
         return torch.autograd.grad(finite(self.model, value), inputs, materialize_grads=True)
+
+
+def expect_same_spans(own: Graph, asked: Spans) -> None:
+    """Refuse `spans` that differ from those which some scores or a circuit already have."""
+    rule = (
+        asked.rule
+        if isinstance(asked, FoundSpans | SpanGraph)
+        else ()
+        if isinstance(asked, Graph)
+        else as_rule(asked)
+    )
+    if rule and rule != (own.rule if isinstance(own, SpanGraph) else ()):
+        raise InputError(
+            f"These scores or this circuit were not made with the spans {listing(rule)}: leave out `spans`."
+        )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from circutils.engine.spans import as_rule, in_order, name_tokens
+from circutils.engine.spans import AUTO, as_rule, in_order, name_tokens
 from circutils.engine.tokens import tokenize
 from circutils.io.pairs import read_pairs
 from circutils.io.tables import Table
@@ -14,9 +14,10 @@ from circutils.models.model import Model
 def span_positions(model: Model, pairs: Table, spans: str | Sequence[str] = "auto") -> dict[str, pd.Series]:
     """For each span in order, its tokens in each row. `patch_positions` takes the whole, and `patch` any one."""
     table = read_pairs(pairs)
-    rows = name_tokens(
-        model, table, tokenize(model, table, ("answer",) * ("answer" in table)), as_rule(spans)
-    )
+    examples = tokenize(
+        model, table, ("answer",) if "answer" in table else ()
+    )  # which may take a prompt's last space
+    rows = name_tokens(model, table, examples, as_rule(spans) or AUTO)
     return {
         span: pd.Series(
             [[at for at, name in enumerate(names) if name == span] for names in rows], table.index

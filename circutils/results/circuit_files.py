@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
@@ -42,14 +42,14 @@ _FLAGS = {
 }
 
 
-def read_circuit(model: Model, source: Any, *, graph: Graph | None = None) -> Circuit | Neurons:
+def read_circuit(model: Model, source: Any, *, graph: Callable[[], Graph] | None = None) -> Circuit | Neurons:
     """A circuit of this model from a circuit, scores, a list of names, or a file.
 
     The names are edges, or neurons, or else heads and MLPs. Those stand for every edge among them, `input` and
     `logits`; if no MLP is named, all are included. A file is one from `save`, a graph of EAP-IG or MIB,
     a JSON list, or text or xlsx with nothing but names, or with a column `edge` or `component`. Where names
     come with flags, such as `in_graph`, only the flagged ones count. Heads may be written `9.6` or `L9H6`.
-    Bare names of edges at spans need the `graph` of some scores or a circuit with those spans.
+    Bare names of edges at spans need a `graph` that has those spans, which is made only then.
     """
     if isinstance(source, str | PathLike):
         source = _read_file(model, Path(source).expanduser())
@@ -58,14 +58,18 @@ def read_circuit(model: Model, source: Any, *, graph: Graph | None = None) -> Ci
         return replace(source, model=model.name)
     if isinstance(source, Circuit | Scores) and source.graph:
         expect_shape(model, source.graph.plain, Graph.of(model))
-        graph = source.graph
+        graph = source.edge_graph if isinstance(source, Scores) else None
     if isinstance(source, Circuit):
         return replace(source, model=model.name)
     names = [standard(name) for name in _listed(source)]
     if graph and any("@" in name for name in names):
-        return Circuit(graph.mask(names), graph, model.name)
+        return Circuit((own := graph()).mask(names), own, model.name)
     if any(".n" in name.partition("@")[0] for name in names):
         return _of_neurons(model, names)
+    return _of_edges_or_nodes(model, names)
+
+
+def _of_edges_or_nodes(model: Model, names: list[str]) -> Circuit:
     graph = Graph.of(model)
     if not names or any("->" in name for name in names):
         return Circuit(graph.mask(names), graph, model.name)

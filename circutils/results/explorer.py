@@ -18,7 +18,7 @@ _MOST_ARROWS = 300
 def render(story: Any, page: bool) -> str:
     """Of a `Mechanism`: a whole `page`, or a piece for a notebook."""
     data = {
-        **_drawing(story.diagram(None, _MOST_ARROWS)),
+        **_drawing(story.diagram(story.groups.index, _MOST_ARROWS)),
         "roles": _records(story.roles.assign(label=story.roles.component.map(short))),
         "groups": _records(story.groups.reset_index()),
         "tests": _records(story.tests.reset_index()),

@@ -1,5 +1,6 @@
 """What `explain` returns: a circuit's roles and groups, as tables, sentences, a figure and an explorer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -12,6 +13,7 @@ from circutils.errors import listing
 from circutils.io.files import short_name, write_whole
 from circutils.results.circuits import Circuit, Neurons
 from circutils.results.links import Node, links_in
+from circutils.stats import Estimate
 lazy from circutils.results import explorer, layouts
 lazy from circutils.results.diagrams import Box, Diagram
 
@@ -41,13 +43,16 @@ class Mechanism:
     sources: pd.DataFrame  # for each head at its span, every span that it might read
     effects: pd.Series  # the attribution of each edge or neuron, in the order of `curve`
     curve: pd.DataFrame  # the faithfulness of the first so many
+    gap: Estimate  # in the metric's units, on the pairs of `curve` and `tests`
+    n_given: int  # parts, before any were placed at spans or pruned
     examples: list[Shown]
 
     @property
     def title(self) -> str:
-        parts = "neurons" if isinstance(self.circuit, Neurons) else "edges"
-        whole = self.curve.iloc[-1]
-        return f"{len(self.circuit):,} {parts} of {short_name(self.circuit.model)}, faithfulness {whole.value:.2f}"
+        parts = "neurons" if isinstance(self.circuit, Neurons) else "edges at spans"
+        name = f"{len(self.circuit):,} {parts} of {short_name(self.circuit.model)}"
+        doubt = "" if self.gap.low > 0 else " (of no clear gap in the answer's favour)"
+        return f"{name}, faithfulness {self.curve.value.iloc[-1]:.2f}{doubt}"
 
     @cached_property
     def holds(self) -> pd.Series:
@@ -79,9 +84,9 @@ class Mechanism:
         }
         return pd.DataFrame(table).assign(kind="value")
 
-    def diagram(self, n_groups: int | None = None, n_arrows: int | None = None) -> Diagram:
-        """Of the strongest groups and arrows. Each box keeps its strongest arrow in and out."""
-        boxes = [self._box(number) for number in self.groups.index[:n_groups]]
+    def diagram(self, groups: Iterable[int], n_arrows: int) -> Diagram:
+        """Of these groups and their strongest arrows. Each box keeps its strongest arrow in and out."""
+        boxes = list(map(self._box, groups))
         nodes = {node for box in boxes for node in box.nodes}
         is_shown = [
             (source in nodes or source.component == "input")
@@ -91,7 +96,7 @@ class Mechanism:
         diagram = layouts.by_span(boxes, self.links.loc[is_shown], self.spans, self.examples[0].texts)
         arrows = diagram.arrows
         is_chief = ~arrows.duplicated("source") | ~arrows.duplicated("target")
-        diagram.arrows = arrows[is_chief | (arrows.index < (n_arrows or len(arrows)))]
+        diagram.arrows = arrows[is_chief | (arrows.index < n_arrows)]
         return diagram
 
     def _box(self, number: int) -> Box:
@@ -104,15 +109,20 @@ class Mechanism:
             notes = [f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]} to {layers[-1]}"]
         notes.append(f"{group.effect:+z.2f}".replace("-", "−"))
         nodes = list(map(Node, own.component, own.span, strict=True))
-        return Box(nodes, names, notes, int(group.sign), not self.holds[number])
+        return Box(nodes, names, notes, 1 if group.effect >= 0 else -1, not self.holds[number])
 
-    def plot(self, ax: Axes | None = None, *, title: str | None = None, groups: int = _FIGURE_GROUPS) -> Axes:
+    def plot(
+        self, ax: Axes | None = None, *, title: str | None = None, groups: int | None = _FIGURE_GROUPS
+    ) -> Axes:
         """Spans go across and layers up. A box has a group's members, the span that they read, and their effect.
 
-        Its outline is dashed unless its tests hold. Only the strongest so many `groups`, and the strongest arrows, are drawn.
+        Its outline is dashed unless its tests hold. Up to so many `groups` are drawn, without those whose effect is under
+        a twentieth of the gap, and only the strongest arrows.
         """
-        left_out = f" ({groups} of {len(self.groups)} groups)" if groups < len(self.groups) else ""
-        return self.diagram(groups, _FIGURE_ARROWS).draw(ax, title or self.title + left_out)
+        size = self.groups.effect.abs()
+        shown = size.index[size >= min(_CLEAR, size.max())][:groups]
+        left_out = f" ({len(shown)} of {len(size)} groups)" if len(shown) < len(size) else ""
+        return self.diagram(shown, _FIGURE_ARROWS).draw(ax, (title or self.title) + left_out)
 
     @property
     def summary(self) -> str:
@@ -121,6 +131,10 @@ class Mechanism:
         sentences = [
             f"{self.title} ({whole.low:.2f} to {whole.high:.2f}) and per-pair error {whole.error:.2f} on {whole.pairs:.0f} prompts."
         ]
+        if self.n_given != len(self.circuit):
+            sentences.append(
+                f"They are the given {self.n_given:,} edges, each placed at the spans where it acts."
+            )
         depths = self.roles.component.map(layouts.depth).groupby(self.roles.group).mean()
         for number in depths.iloc[:_SAID].sort_values().index:
             group, doubt = self.groups.loc[number], "" if self.holds[number] else "; not confirmed"

@@ -195,7 +195,7 @@ def patching(answer: Answer, model: Model, pair: pd.Series) -> None:
 
 def direct_effect(answer: Answer, model: Model, pair: pd.Series) -> None:
     rows = [dict(pair)]
-    mistakes = {
+    mistakes: dict[str, Answer] = {
         "That is the total effect: no later head or MLP may see the change.": lambda name: patch(
             model, rows, [name], direction="noise"
         )[name]

@@ -138,3 +138,12 @@ def test_what_cannot_be_explained_is_refused():
     ]:
         with pytest.raises(cu.InputError, match=message):
             cu.explain(model, rows, sorted(circuit), **options)
+
+
+def test_swapped_answers_turn_every_role_around_and_the_title_says_so():
+    model, pairs, _ = planted("plain")
+    swapped = cu.explain(
+        model, pairs.assign(answer="no", distractor="yes"), list(story("plain").circuit), spans=SLOTS
+    )
+    assert_allclose(swapped.groups.effect, -story("plain").groups.effect, atol=1e-3)
+    assert "no clear gap" in swapped.title and "no clear gap" not in story("plain").title

@@ -10,6 +10,7 @@ import pandas as pd
 
 from circutils.engine.metrics import MetricLike
 from circutils.engine.preflight import preflight
+from circutils.engine.spans import as_rule
 from circutils.errors import InputError, choose
 from circutils.io.pairs import read_pairs
 from circutils.io.splits import split_pairs
@@ -19,10 +20,11 @@ from circutils.methods.audit.parts import KINDS, Edges, Parts, parts_of
 from circutils.methods.audit.search import size_curve
 from circutils.methods.edges.learning import learn_edges
 from circutils.methods.edges.tasks import Task
+from circutils.methods.paired import expect_same_spans
 from circutils.models.model import Model
 from circutils.results.circuit_files import read_circuit
 from circutils.results.circuits import Circuit, Neurons
-from circutils.results.graph import SpanGraph
+from circutils.results.graph import Graph, SpanGraph
 from circutils.results.scores import Scores
 from circutils.results.verdicts import Finding
 from circutils.stats import balanced
@@ -56,7 +58,7 @@ class Case:
             raise InputError(
                 "size and learn_steps must be 0 or more, and the numbers of pairs and controls 1 or more."
             )
-        table = read_pairs(self.pairs)
+        table, self.spans = read_pairs(self.pairs), as_rule(self.spans)
         self.tokens = preflight(self.model, table, self.spans).rename_axis("row")
         if self.by_group and self.tokens.group.nunique() < 2:
             raise InputError("Holding out whole groups needs a `group` column with two or more: add one.")
@@ -73,11 +75,15 @@ class Case:
         graph = Task(model, self.usable, metric, "refuse", spans=self.spans).graph if self.spans else None
         claimed: np.ndarray | None = None
         if self.claimed is not None:
-            parts, claimed = parts_of(model, metric, read_circuit(model, self.claimed, graph=graph))
+            parts, claimed = parts_of(
+                model, metric, read_circuit(model, self.claimed, graph=lambda: graph or Graph.of(model))
+            )
         else:
             parts = Edges(model, metric, graph) if self.kind == "edges" else KINDS[self.kind](model, metric)
         if graph and not (isinstance(parts, Edges) and isinstance(parts.graph, SpanGraph)):
             raise InputError("Only edges can be at spans, as in a9.h9->logits@end: leave out `spans`.")
+        if isinstance(parts, Edges):
+            expect_same_spans(parts.graph, self.spans)
         return parts, claimed
 
     def _usable(self, table: pd.DataFrame) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -51,7 +52,7 @@ def evaluate_circuits(
 
     A circuit with spans knows how to find them. `spans` is for bare names, such as `a9.h9->logits@end`.
     """
-    graph = Task(model, pairs, metric, unequal, spans=spans).graph if spans else None
+    graph = cache(lambda: Task(model, pairs, metric, unequal, spans=spans).graph)
     given = [read_circuit(model, circuit, graph=graph) for circuit in circuits.values()]
     run = list(map(_complement, given)) if knockout else given
     runs, divergences = run_circuits(model, pairs, run, [metric, "kl"], ablation, unequal, batch_size)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from circutils.engine.metrics import MetricLike
-from circutils.errors import InputError
 from circutils.io.tables import Table
 from circutils.methods.circuits.minibatches import BATCH_SIZE
 from circutils.methods.circuits.training import START_PAIRS, STEPS, expect_plan, sample, sizes_around, train
@@ -19,10 +18,9 @@ from circutils.methods.edges.polishing import polished
 from circutils.methods.edges.selection import Ranking
 from circutils.methods.edges.skeletons import skeleton
 from circutils.methods.edges.tasks import Task
-from circutils.methods.paired import Spans
+from circutils.methods.paired import Spans, expect_same_spans
 from circutils.models.model import Model
 from circutils.results.circuits import Circuit, expect_shape
-from circutils.results.graph import SpanGraph
 from circutils.results.scores import MAX_SCORES, Scores
 
 _SKELETON = 0.41  # of the smallest size
@@ -102,7 +100,7 @@ def _learned(
     """Spans let a search do the model's work for it. Left free, it keeps just the path from the span that holds the answer,
     drops the heads that choose it, and turns an opposing head into a helpful one by feeding it the other span.
 
-    So a skeleton of the strongest heads stays in the circuit, and each edge into the logits keeps its sign in the model.
+    So a skeleton of the strongest heads stays in the circuit, and no other edge into the logits gains by reversing its sign.
     """
     minibatches = EdgeBatches(task, batch_size)
     if not (task.spans and steps):
@@ -117,10 +115,7 @@ def _learned(
 def _spans_for(start: Scores | None, spans: Spans) -> Spans:
     if start is None:
         return spans
-    if spans and not isinstance(start.graph, SpanGraph):
-        raise InputError(
-            "The scores to start from have no spans: make them with the same `spans`, or leave them out."
-        )
+    expect_same_spans(start.edge_graph(), spans)
     return start.edge_graph()
 
 

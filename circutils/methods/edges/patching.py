@@ -39,7 +39,7 @@ def patch_edges(
     forward passes, and for each edge the layers from its destination on.
     """
     choose("direction", direction, ("denoise", "noise"))
-    task = Task(model, pairs, metric, unequal, spans=spans or getattr(edges, "graph", None))
+    task = Task(model, pairs, metric, unequal, spans=getattr(edges, "graph", None) or spans)
     sets: Mapping[Any, Iterable[str]] = (
         edges
         if isinstance(edges, Mapping)

@@ -25,7 +25,7 @@ def skeleton(scores: Scores, most_edges: int) -> np.ndarray:
         into = _largest(edges * inputs[..., None])
         out = span, int(edges[span, :, source].argmax()), source
         mask[into] = mask[out] = True
-        join(into[0], into[2])
+        join(into[0], into[-1])
         alone = graph.empty()
         alone[out] = True
         join(*_largest(nodes * graph.reached_by(alone)))

@@ -8,6 +8,7 @@
 from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 
 from circutils.engine.checking import reading
 from circutils.engine.metrics import MetricLike
@@ -15,7 +16,6 @@ from circutils.engine.spans import texts_of
 from circutils.errors import InputError
 from circutils.io.splits import split_pairs
 from circutils.io.tables import Table
-from circutils.methods.circuits.evaluation import evaluate_circuits
 from circutils.methods.circuits.runs import run_circuits
 from circutils.methods.edges.tasks import Task
 from circutils.methods.explaining import groups, members
@@ -30,6 +30,7 @@ from circutils.results.graph import SpanGraph
 from circutils.results.links import Node
 from circutils.results.mechanisms import Mechanism, Shown
 from circutils.sites import parse
+from circutils.stats import bootstrap
 
 _FEWEST_PROMPTS, _DESCRIBED_ON, _TESTED_ON = 8, 24, 48
 _SIZES, _EXAMPLES = 6, 4
@@ -62,32 +63,29 @@ def explain(
     Give pairs that the circuit was not found on. Up to 24 distinct prompts describe it, and up to 48 others test that.
     `spans` is for a circuit that has none of its own. Cost: a patched run for each node, and four for each group.
     """
-    given = read_circuit(model, circuit)
+    spans = "auto" if spans is None else spans
+    given = read_circuit(model, circuit, graph=lambda: Task(model, pairs, metric, unequal, spans=spans).graph)
     kind = Task if isinstance(given, Circuit) else Pairs
     if isinstance(given, Circuit) and isinstance(given.graph, SpanGraph):
         spans = given.graph
-    whole = kind(model, pairs, metric, unequal, spans=spans or "auto")
+    whole = kind(model, pairs, metric, unequal, spans=spans)
     describing, testing = _halves(whole, seed)
     if isinstance(given, Circuit):
         own = members.of_edges(cast(Task, describing), given)
     else:
         own = members.of_neurons(describing, given)
 
-    (runs,) = run_circuits(model, describing.table, [own.circuit], [metric])
-    runs.expect_gap()
     heads = [node for node in own.nodes if parse(node.component).kind == "z"]
-    sources = sources_of(describing, heads, runs.gap)
-    roles = writes_of(describing, own.nodes, runs.gap).merge(chief_sources(sources), how="left")
-    roles = roles.fillna({"attends_to": "", "through": ""})
-    roles["effect"] = groups.effects_of(describing, own.nodes) / runs.gap
-    roles["in_circuit"] = members.inside(describing, own) / runs.gap
-    roles["group"] = groups.numbers_of(roles)
-    roles = groups.in_order(roles)[_COLUMNS]
+    roles, sources, gap = _described(describing, own, heads)
 
-    tests, table = groups.trials(testing, roles, sources, runs.gap), groups.described(roles)
-    table["effect"] = table.sign * tests.effect.xs("acts there", level="test")
     sizes = np.unique(np.linspace(0, len(own.circuit), _SIZES + 1)[1:].round().astype(int).clip(1)).tolist()
-    curve = evaluate_circuits(model, testing.table, {n: own.first(n) for n in sizes}, metric=metric)
+    (runs,) = run_circuits(model, testing.table, list(map(own.first, sizes)), [metric])
+    runs.expect_gap()
+    curve = pd.DataFrame(
+        [runs.share(values - runs.empty) for values in runs.values], pd.Index(sizes, name="budget")
+    )
+    tests, table = groups.trials(testing, roles, sources, abs(runs.gap)), groups.described(roles)
+    table["effect"] = table.sign * tests.effect.xs("acts there", level="test")
     return Mechanism(
         circuit=own.circuit,
         spans=whole.spans,
@@ -95,10 +93,28 @@ def explain(
         groups=table,
         tests=tests,
         sources=sources,
-        effects=own.effects.rename("effect") / runs.gap,
-        curve=curve.rename_axis("budget"),
+        effects=own.effects.rename("effect") / gap,
+        curve=curve.assign(error=runs.errors, pairs=len(testing.table)),
+        gap=bootstrap(runs.full - runs.empty),
+        n_given=len(given),
         examples=[_shown(testing, row, heads) for row in range(min(_EXAMPLES, len(testing.table)))],
     )
+
+
+def _described(
+    task: Pairs, own: members.Members, heads: list[Node]
+) -> tuple[pd.DataFrame, pd.DataFrame, float]:
+    """The roles, the heads' sources, and the size of the gap. Dividing by its sign too would turn every role around."""
+    (runs,) = run_circuits(task.model, task.table, [own.first(0)], [task.metric])
+    runs.expect_gap()
+    gap = abs(runs.gap)
+    sources = sources_of(task, heads, gap)
+    roles = writes_of(task, own.nodes, gap).merge(chief_sources(sources), how="left")
+    roles = roles.fillna({"attends_to": "", "through": ""})
+    roles["effect"] = groups.effects_of(task, own.nodes) / gap
+    roles["in_circuit"] = members.inside(task, own) / gap
+    roles["group"] = groups.numbers_of(roles)
+    return groups.in_order(roles)[_COLUMNS], sources, gap
 
 
 def _halves[T: Pairs](whole: T, seed: int) -> tuple[T, T]:

@@ -74,7 +74,7 @@ def _expect_few(nodes: list[Node] | list[str]) -> None:
     if not 0 < len(nodes) <= MOST_NODES:
         raise InputError(
             f"This circuit has {len(nodes):,} nodes that join the input to the logits, and 1 to {MOST_NODES} can be "
-            "explained: choose another size."
+            "explained. Choose another size; a change before the last token needs a head to carry it there."
         )
 
 

@@ -53,7 +53,11 @@ def chief_sources(sources: pd.DataFrame) -> pd.DataFrame:
     table = sources.assign(
         through=effects.idxmax(axis=1), weight=effects.sum(axis=1) + 1e-4 * sources.attention
     )
-    chief = table.sort_values("weight", ascending=False).drop_duplicates(["component", "span"])
+    chief = (
+        table.dropna(subset="weight")
+        .sort_values("weight", ascending=False)
+        .drop_duplicates(["component", "span"])
+    )
     return chief.rename(columns={"source": "attends_to"})[
         ["component", "span", "attends_to", "attention", "through"]
     ]

@@ -4,6 +4,7 @@ import json
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 import slow_edges
 import tiny
@@ -195,3 +196,56 @@ def test_a_skeleton_joins_the_strongest_head_and_survives_learning(model):
     assert len(bones.prune()) == len(bones) <= 20
     assert any(name.startswith(f"{head}->") and name.endswith(f"@{span}") for name in bones)
     assert set(bones) <= set(cu.learn_circuit(model, ROWS, 62, steps=10, start=scores))
+
+
+def test_other_columns_and_spellings_of_the_answer_change_nothing(gpt2):
+    ids = [f"token_id:{gpt2.tokenizer.encode(' ' + row['answer'])[0]}" for row in NAMES]
+    for extra in (
+        [{"text": row["clean"], "id": at} for at, row in enumerate(NAMES)],
+        [{"answer": [row["answer"], row["answer"].lower()]} for row in NAMES],
+        [{"answer": own} for own in ids],
+    ):
+        rows = [row | own for row, own in zip(NAMES, extra, strict=True)]
+        assert shown(gpt2, rows, "auto") == shown(gpt2, NAMES, "auto")
+
+
+def test_a_number_is_text_and_a_list_is_positions_in_a_file_too(gpt2, tmp_path):
+    table = pd.DataFrame(
+        [
+            {
+                "clean": "Tom has 3 and buys 2 more",
+                "corrupt": "Tom has 4 and buys 2 more",
+                "a": 3,
+                "at": [4],
+                "b": 5,
+            }
+        ]
+    )
+    table.to_csv(tmp_path / "pairs.csv", index=False)
+    for rows in (table, tmp_path / "pairs.csv"):
+        (text,) = shown(gpt2, rows, table.columns[2:4])
+        assert "' 3' [a]" in text and "' buys' [at]" in text
+        with pytest.raises(cu.InputError, match=r"write \[5\]"):
+            shown(gpt2, rows, "b")
+
+
+def test_a_chat_templates_own_words_are_not_marked(smollm):
+    chat = cu.load_model(smollm, chat=True)
+    rows = [
+        {
+            "clean": "The assistant here",
+            "corrupt": "The doctor here",
+            "answer": "is",
+            "distractor": "are",
+            "who": "assistant",
+        }
+    ]
+    for spans in ("auto", "who", "The {who} here"):
+        (text,) = shown(chat, rows, spans)
+        assert "The' [start] ' assistant' [who] ' here' [who+1]" in text and "distractor" not in text
+
+
+def test_spans_that_differ_from_the_scores_are_refused(model):
+    scores = cu.attribute_edges(model, ROWS, "eap", spans="auto")
+    with pytest.raises(cu.InputError, match="not made with the spans answer"):
+        cu.learn_circuit(model, ROWS, start=scores, spans="answer")
