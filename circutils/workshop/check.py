@@ -226,16 +226,19 @@ def faithfulness(answer: Answer) -> None:
     def right(circuit: np.ndarray, full: np.ndarray, empty: np.ndarray) -> float:
         return (circuit - empty).sum() / (full - empty).sum()
 
+    def of_ratios(circuit: np.ndarray, full: np.ndarray, empty: np.ndarray) -> float:
+        return ((circuit - empty) / (full - empty)).mean()
+
+    def from_zero(circuit: np.ndarray, full: np.ndarray, empty: np.ndarray) -> float:
+        return circuit.sum() / full.sum()
+
+    def clipped(*case: np.ndarray) -> float:
+        return min(max(right(*case), 0), 1)
+
     mistakes: dict[str, Answer] = {
-        "That averages each pair's ratio, which a small gap blows up: take the means first.": lambda c, f, e: (
-            np.mean((c - e) / (f - e))
-        ),
-        "The empty circuit is missing: subtract it above and below the line.": lambda c, f, _: (
-            c.sum() / f.sum()
-        ),
-        "Do not clip: a value above 1 says that the circuit left out parts that oppose the answer.": lambda *case: (
-            np.clip(right(*case), 0, 1)
-        ),
+        "That averages each pair's ratio, which a small gap blows up: take the means first.": of_ratios,
+        "The empty circuit is missing: subtract it above and below the line.": from_zero,
+        "Do not clip: a value above 1 says that the circuit left out parts that oppose the answer.": clipped,
     }
     full, empty = np.array([[2.0, 7.0, 4.0], [1.0, 0.0, -2.0]])
     cases = [

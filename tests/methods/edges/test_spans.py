@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -249,3 +250,18 @@ def test_spans_that_differ_from_the_scores_are_refused(model):
     scores = cu.attribute_edges(model, ROWS, "eap", spans="auto")
     with pytest.raises(cu.InputError, match="not made with the spans answer"):
         cu.learn_circuit(model, ROWS, start=scores, spans="answer")
+
+
+def test_what_was_stored_in_format_2_opens_with_its_numbers(distilgpt2):
+    folder = Path(__file__).parents[2] / "samples" / "spans"
+    circuit, scores = (
+        cu.read_circuit(distilgpt2, folder / "circuit.json"),
+        cu.load_scores(folder / "edges.safetensors"),
+    )
+    found = {
+        "edges": len(circuit),
+        "faithfulness": cu.faithfulness(distilgpt2, folder / "pairs.csv", circuit).value,
+        "sum of absolute scores": scores.to_series().abs().sum(),
+    }
+    assert found == pytest.approx(json.loads((folder / "expected.json").read_bytes()), abs=1e-3)
+    assert scores.graph == circuit.graph
