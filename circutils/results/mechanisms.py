@@ -50,7 +50,7 @@ class Mechanism:
     @property
     def title(self) -> str:
         parts = "neurons" if isinstance(self.circuit, Neurons) else "edges at spans"
-        name = f"{len(self.circuit):,} {parts} of {short_name(self.circuit.model)}"
+        name = f"{short_name(self.circuit.model)}: {len(self.circuit):,} {parts}"
         doubt = "" if self.gap.low > 0 else " (of no clear gap in the answer's favour)"
         return f"{name}, faithfulness {self.curve.value.iloc[-1]:.2f}{doubt}"
 
