@@ -91,7 +91,7 @@
         `While only the circuit runs, it is about ${signed(chosen.in_circuit)}.`,
       chosen.attends_to && `Its effect comes from ‘${chosen.attends_to}’, mostly through the ${chosen.through}. ` +
         `That span gets ${Math.round(100 * chosen.attention)}% of its attention.`,
-      chosen.promotes && `It promotes ${chosen.promotes}.`,
+      chosen.promotes && `It promotes ${chosen.promotes}, and suppresses ${chosen.suppresses}.`,
     ];
     const edges = story.parts.flatMap((edge, at) => hasEdges && own.has(edge)
       ? [html("li", { class: kept.has(edge) ? "" : "off" }, `${edge}: ${signed(story.effects[at])}`)] : []);

@@ -44,6 +44,7 @@ _COLUMNS = [
     "in_circuit",
     "writes",
     "promotes",
+    "suppresses",
     "group",
 ]
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 
 import pandas as pd
 import torch
@@ -19,14 +20,15 @@ from circutils.results.links import Node
 from circutils.sites import Site, parse
 
 _READ_ROWS, _TOP = 12, 3  # for the tokens, which take the whole vocabulary
+_SIGNS = {"promotes": 1, "suppresses": -1}
 
 
 def writes_of(task: Pairs, nodes: Sequence[Node], gap: float) -> pd.DataFrame:
     """`writes` is the exact effect of a node's direct path to the logits, as a share of the gap. `promotes` has the tokens
-    that it most often raises most. A row's own answer and distractor are counted under those names.
+    that it most often raises most, and `suppresses` those that it lowers. A row's own answer and distractor are counted under those names.
     """
     model, writers = task.model, Writers(task.model, sorted({node.component for node in nodes}))
-    direct, counts = torch.zeros(len(nodes)), [Counter[str]() for _ in nodes]
+    direct, counts = torch.zeros(len(nodes)), {name: [Counter[str]() for _ in nodes] for name in _SIGNS}
     with reading(model, task.examples):
         for rows in progress(task.groups(None, memory.pass_tokens(model) // 2)):
             batch, tokens, corrupt_tokens, width = task.lay_out(rows)
@@ -47,12 +49,17 @@ def writes_of(task: Pairs, nodes: Sequence[Node], gap: float) -> pd.DataFrame:
             direct += torch.from_numpy(full - evaluate(task.metric, without)).sum(0)
             read = [task.examples[row] for row in rows if row < _READ_ROWS]
             for e, written in zip(read, torch.stack(totals, 1), strict=True):
-                best = writers.logits(written).topk(_TOP).indices.tolist()
-                for count, ids, is_changed in zip(counts, best, written.any(1).tolist(), strict=True):
-                    count.update(list(dict.fromkeys(_shown(task, e, i) for i in ids)) if is_changed else [])
-    promotes = [", ".join(token for token, _ in count.most_common(_TOP)) for count in counts]
+                logits, is_changed = writers.logits(written), written.any(1).tolist()
+                for name, sign in _SIGNS.items():
+                    best = (sign * logits).topk(_TOP).indices.tolist()
+                    for count, ids in compress(zip(counts[name], best, strict=True), is_changed):
+                        count.update(list(dict.fromkeys(_shown(task, e, i) for i in ids)))
+    tokens_of = {
+        name: [", ".join(token for token, _ in count.most_common(_TOP)) for count in own]
+        for name, own in counts.items()
+    }
     table = pd.DataFrame(nodes, columns=Node._fields)
-    return table.assign(writes=direct.numpy() / len(task.table) / gap, promotes=promotes)
+    return table.assign(writes=direct.numpy() / len(task.table) / gap, **tokens_of)
 
 
 def _output(writers: Writers, run: Recording, site: Site) -> Tensor:
