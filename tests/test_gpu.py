@@ -1,6 +1,7 @@
 """On a CUDA device, every method gives what it gives on the CPU. Without one, these tests are skipped."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -48,6 +49,7 @@ JOBS = {
 EDGE_JOBS = {
     "EAP": lambda model: cu.attribute_edges(model, ROWS, "eap"),
     "EAP-IG": lambda model: cu.attribute_edges(model, ROWS, per="pair"),
+    "EAP-IG at spans": lambda model: cu.attribute_edges(model, ROWS, per="pair", spans="auto"),
     "patch_paths": lambda model: cu.patch_paths(model, ROWS, "all", ["m2", "a2.h0"]),
     "circuits": lambda model: cu.evaluate_circuits(model, ROWS, CIRCUITS).metric,
     "knockouts by means": lambda model: (
@@ -121,3 +123,15 @@ def test_the_audit_learns_a_planted_circuit(dtype):
     moved = cu.load_model(model.module.to(DEVICE, dtype), tokenizer=model.tokenizer)
     audit = cu.Audit(moved, pairs, learn_steps=40)
     assert truth.edges <= set(audit.circuit) and audit.verdict.overall.startswith("passes")
+
+
+@pytest.mark.parametrize("kind", ["edges", "neurons"])
+def test_a_planted_circuit_is_learned_and_explained(kind):
+    model, pairs, truth = plant("both heads", 0, n_pairs=40)
+    moved = cu.load_model(copy.deepcopy(model.module).to(DEVICE), tokenizer=model.tokenizer)
+    pairs = pairs.assign(**{f"slot {at}": pairs.clean.str.split().str[at] for at in range(1, 6)})
+    expected = cu.explain(model, pairs, sorted(getattr(truth, kind)))
+    learn = partial(cu.learn_circuit, spans="auto") if kind == "edges" else cu.learn_neurons
+    found = cu.explain(moved, pairs, learn(moved, pairs, len(expected.circuit), steps=20))
+    assert set(found.circuit) == set(expected.circuit)
+    assert list(found.groups.effect) == pytest.approx(list(expected.groups.effect), abs=1e-3)
