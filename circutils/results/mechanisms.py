@@ -133,7 +133,7 @@ class Mechanism:
         ]
         if self.n_given != len(self.circuit):
             sentences.append(
-                f"They are the given {self.n_given:,} edges, each placed at the spans where it acts."
+                f"The given circuit had {self.n_given:,}: each is placed where it acts, and those on no path are left out."
             )
         depths = self.roles.component.map(layouts.depth).groupby(self.roles.group).mean()
         for number in depths.iloc[:_SAID].sort_values().index:

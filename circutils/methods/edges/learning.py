@@ -1,5 +1,6 @@
 """Learn a ranking of edges, or one circuit, starting from EAP-IG."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +24,6 @@ from circutils.models.model import Model
 from circutils.results.circuits import Circuit, expect_shape
 from circutils.results.scores import MAX_SCORES, Scores
 
-_SKELETON = 0.41  # of the smallest size
 _CHECKED_PAIRS = 192  # for balancing
 
 
@@ -109,7 +109,8 @@ def _learned(
     is_direct = np.broadcast_to(task.graph.outputs[..., None], task.graph.edges.shape)[task.graph.edges]
     is_clear = (np.abs(mean) > size / 2) & (mean < 0).any()  # a learned ranking has no signs
     signs = torch.from_numpy(np.sign(mean) * is_direct * is_clear)
-    return train(minibatches, start, sizes, steps, seed, skeleton(start, round(_SKELETON * sizes[0])), signs)
+    pinned = skeleton(start, min(round(math.sqrt(sizes[0] * sizes[1]) / 3), sizes[0]))
+    return train(minibatches, start, sizes, steps, seed, pinned, signs)
 
 
 def _spans_for(start: Scores | None, spans: Spans) -> Spans:
