@@ -19,6 +19,7 @@ runs:
       precision: [float32, bfloat16]
   - notebook: error_rates
   - notebook: mib
+    parameters: { split: test, n_train: 600, n_test: 1000, steps: 400, n_seeds: 5 }
   - notebook: pruning_baseline
   - notebook: circuit_quality
   - notebook: circuit_quality
