@@ -2,7 +2,7 @@
 runs:
   - notebook: explain
     vary:
-      seed: [0, 1, 2]
+      seed: [3, 4, 5]  # the search was developed on others
   - notebook: explain
     vary:
       pairs: [greater-than]

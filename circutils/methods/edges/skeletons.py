@@ -1,4 +1,4 @@
-"""The skeleton of a circuit at spans: the heads that matter most in the full model, each with its strongest edge in and out."""
+"""The skeleton of a circuit at spans: the heads that matter most in the full model, each joined by its strongest edges."""
 
 import numpy as np
 
@@ -8,31 +8,37 @@ from circutils.results.scores import Scores
 
 def skeleton(scores: Scores, most_edges: int) -> np.ndarray:
     """A flag for each edge. Heads join from the strongest down, each with a path from `input` to `logits`."""
-    graph, strength = scores.edge_graph(), scores.unsigned().to_series().to_numpy()
-    edges = np.zeros(graph.edges.shape)
-    edges[graph.edges] = strength
-    nodes, mask, joined = np.zeros(edges.sum(-2).shape), graph.empty(), set[tuple[int, int]]()
+    graph = scores.edge_graph()
+    edges, mask = np.zeros(graph.edges.shape), graph.empty()
+    edges[graph.edges] = scores.unsigned().to_series().to_numpy()
+    nodes = np.zeros_like(edges[:, 0])  # [spans, sources]
     nodes[:, 1:] = node_scores(scores).unsigned().to_series().to_numpy().reshape(-1, len(nodes)).T
     heads = nodes * [name[0] == "a" for name in graph.sources]
+    heads /= np.sqrt(
+        1 + np.argsort(np.argsort(-heads))
+    )  # or the many that act at the end would take every place
 
-    def join(span: int, source: int) -> None:
-        if not source or (span, source) in joined:
-            return
-        joined.add((span, source))
-        own = np.zeros(nodes.shape, dtype=bool)
-        own[span, source] = True
-        inputs = graph.inputs_of(own) & ~graph.outputs
-        into = _largest(edges * inputs[..., None])
-        out = span, int(edges[span, :, source].argmax()), source
-        mask[into] = mask[out] = True
-        join(into[0], into[-1])
-        alone = graph.empty()
-        alone[out] = True
-        join(*_largest(nodes * graph.reached_by(alone)))
+    def from_input(span: int, source: int) -> None:
+        if not graph.reached_by(mask)[span, source]:
+            own = np.zeros(nodes.shape, dtype=bool)
+            own[span, source] = True
+            into = _largest(edges * (graph.inputs_of(own) & ~graph.outputs)[..., None])
+            mask[into] = True
+            if edges[into]:
+                from_input(into[0], into[-1])
+
+    def to_logits(span: int, source: int) -> None:
+        if source and not mask[span, :, source].any():
+            alone = graph.empty()
+            alone[span, edges[span, :, source].argmax(), source] = True
+            mask[alone] = True
+            to_logits(*_largest(nodes * graph.reached_by(alone)))
 
     kept = mask.copy()
     for at in np.argsort(-heads, axis=None, kind="stable")[: min(most_edges, np.count_nonzero(heads))]:
-        join(*divmod(int(at), nodes.shape[1]))
+        head = divmod(int(at), nodes.shape[1])
+        from_input(*head)
+        to_logits(*head)
         if mask.sum() > most_edges:
             break
         kept = mask.copy()
