@@ -261,8 +261,13 @@ def test_the_summary_follows_its_runs_and_text_stays_text(no_kernel):
     write_grid(vary={"data": ["<script>", "../../up", '"><img onerror=x>', "$x$ {{ 7 * 7 }}", "数据"]})
     assert "6 done" in run("--out", "o").output and "6 current" in run("--out", "o").output
     page = Path("o/figures/grid/index.html").read_text(encoding="utf-8")
-    assert "<script>" not in page and "<img" not in page and "&lt;script&gt;<td>=1+1<td>5" in page
-    assert all(f"study: {text}</h2>" in page for text in ("../../up", "$x$ {{ 7 * 7 }}", "数据"))
+    assert (
+        "<script>" not in page
+        and "<img" not in page
+        and "<td>&lt;script&gt;<small>The paper's result: =1+1</small>" in page
+        and "<td>5" in page
+    )
+    assert all(f"<b>{text}</b>" in page for text in ("../../up", "$x$ {{ 7 * 7 }}", "数据"))
     assert {len(path.parts) for path in Path().rglob("run.json")} == {6}
 
 
