@@ -103,7 +103,7 @@ class Diagram:
 
     def draw(self, ax: Axes | None, title: str) -> Axes:
         width, height = self.size
-        with drawing(ax, (max(width, 260) / 72 + 0.1, height / 72 + 0.75), title, "", "") as ax:
+        with drawing(ax, (max(width, 290) / 72 + 0.1, height / 72 + 0.9), title, "", "") as ax:
             for left, right in self.bands[::2]:
                 ax.axvspan(left, right, color="0.96", linewidth=0, zorder=0)
             drawn = zip(self.arrows.itertuples(), self.paths, self.widths, strict=True)

@@ -6,6 +6,7 @@ from functools import cached_property
 from os import PathLike
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 lazy from matplotlib.axes import Axes
 
@@ -96,7 +97,11 @@ class Mechanism:
         diagram = layouts.by_span(boxes, self.links.loc[is_shown], self.spans, self.examples[0].texts)
         arrows = diagram.arrows
         is_chief = ~arrows.duplicated("source") | ~arrows.duplicated("target")
-        diagram.arrows = arrows[is_chief | (arrows.index < n_arrows)]
+        heights = np.array([box.y for box in diagram.boxes])
+        goes_up = (
+            heights[arrows.source.to_numpy(int)] < heights[arrows.target.to_numpy(int)]
+        )  # groups' layers can overlap
+        diagram.arrows = arrows[is_chief | (goes_up & (arrows.index < n_arrows))]
         return diagram
 
     def _box(self, number: int) -> Box:
@@ -121,7 +126,7 @@ class Mechanism:
         """
         size = self.groups.effect.abs()
         shown = size.index[size >= min(_CLEAR, size.max())][:groups]
-        left_out = f" ({len(shown)} of {len(size)} groups)" if len(shown) < len(size) else ""
+        left_out = f"\n{len(shown)} of its {len(size)} groups" if len(shown) < len(size) else ""
         return self.diagram(shown, _FIGURE_ARROWS).draw(ax, (title or self.title) + left_out)
 
     @property

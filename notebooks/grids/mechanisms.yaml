@@ -2,7 +2,7 @@
 runs:
   - notebook: explain
     vary:
-      seed: [3, 4, 5]  # the search was developed on others
+      seed: [6, 7, 8]  # the search was developed on others
   - notebook: explain
     vary:
       pairs: [greater-than]
@@ -11,7 +11,7 @@ runs:
     vary:
       pairs: [agreement]
   - notebook: explain
-    parameters: { model: HuggingFaceTB/SmolLM2-135M }
+    parameters: { model: HuggingFaceTB/SmolLM2-135M, size: 400 }
     vary:
       pairs: [induction]
   - notebook: explain

@@ -85,7 +85,11 @@ def test_a_links_effects_are_those_of_recomputing_the_softmax(sharpness):
     for t, j in np.ndindex(5, 5):
         edited = scores[0, t].double().clone()
         edited[j] = other[0, t, j]
-        lost = (scores[0, t].double().softmax(0) - edited.softmax(0)) @ u[0, t].double()
+        lost = (
+            (scores[0, t].double().softmax(0) - edited.softmax(0))
+            @ u[0, t].double()
+            * (other[0, t, j] < scores[0, t, j])
+        )
         assert abs(found[2, t, j] - lost) < 1e-4 and abs(found[3, t, j]) < 1e-4
 
 

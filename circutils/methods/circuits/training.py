@@ -11,7 +11,7 @@ Related work: Edge Pruning (arXiv 2406.16778) and MAttr (arXiv 2609.25518).
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -29,8 +29,15 @@ from circutils.results.scores import Scores, ranked
 STEPS = 400
 START_PAIRS = 96  # for the first ranking
 _TEMPERATURE, _LEARNING_RATE, _HUBER = 0.5, 0.25, 0.25
-_OUT_OF_REACH = 100.0
+_OUT_OF_REACH, _PULL = 100.0, 0.03
 _MOBILE = 3  # times the typical size: how many parts move at half of Adam's speed or more
+
+
+class Rules(NamedTuple):
+    """For a search at spans. It also pulls the circuit's mean to the model's, which swaps do for a plain circuit."""
+
+    pinned: Tensor  # these parts stay in the circuit
+    signs: Tensor  # a part counts as harmful while its effect in the circuit has the opposite one
 
 
 def sizes_around(size: int) -> tuple[int, int]:
@@ -50,28 +57,28 @@ def train(
     sizes: tuple[int, int],
     steps: int,
     seed: int,
-    pinned: np.ndarray | None = None,
-    signs: Tensor | None = None,
+    rules: Rules | None = None,
 ) -> Tensor:
-    """The mean of the scores over the second half of learning. `pinned` parts stay in the circuit.
-
-    A part counts as harmful while its effect in the circuit has the opposite of its `signs`.
-    """
+    """The mean of the scores over the second half of learning."""
     task, rng = minibatches.task, np.random.default_rng(seed)
     ranks = np.argsort(ranked(start.unsigned(), "magnitude")[0])
     scores = -torch.from_numpy(1 + ranks).float().log()
-    if pinned is not None:
-        scores[torch.from_numpy(pinned)] += _OUT_OF_REACH
+    if rules:
+        scores[rules.pinned] += _OUT_OF_REACH
     optimiser = torch.optim.Adam([scores], lr=_LEARNING_RATE)
     n_mobile = min(round(_MOBILE * math.sqrt(sizes[0] * sizes[1])), len(scores))
     late = torch.zeros_like(scores)
     with reading(task.model, task.examples):
-        gap = _gap(task, seed)
+        gap, shortfall = _gap(task, seed), 0.0
         for step in progress(range(steps), "step"):
             k = min(round(math.exp(rng.uniform(*np.log(sizes)))), len(scores) - 1)
             best = scores.topk(k + 1)
             is_in = torch.zeros(len(scores), dtype=torch.bool).index_fill(0, best.indices[:k], True)
-            costs = _costs(minibatches, minibatches.draw(rng), is_in, gap, signs)
+            costs, effects, distance = _costs(minibatches, minibatches.draw(rng), is_in, gap)
+            if rules:
+                shortfall = float(np.clip(shortfall - _PULL * distance, -_HUBER, _HUBER))
+                costs -= shortfall * effects
+                costs = torch.where(effects * rules.signs < 0, costs.abs(), costs)
             gate = torch.sigmoid((scores - best.values[-2:].mean()) / _TEMPERATURE)
             nearness = gate * (1 - gate)
             common = (nearness * costs).sum() / nearness.sum()  # which would move all scores together
@@ -86,18 +93,17 @@ def train(
 
 
 def _costs(
-    minibatches: Minibatches[Any], parts: list[Rows], is_in: Tensor, gap: float, signs: Tensor | None
-) -> Tensor:
-    """For each part, the batch's mean loss with it, less that without it."""
-    total, effects = torch.zeros(2, len(is_in))
+    minibatches: Minibatches[Any], parts: list[Rows], is_in: Tensor, gap: float
+) -> tuple[Tensor, Tensor, float]:
+    """The batch's means of each part's loss with it less that without it, of its effect, and of the circuit's distance."""
+    (costs, effects), total, n = torch.zeros(2, len(is_in)), 0.0, sum(map(len, parts))
     for rows in parts:
         distance, slopes = (x / gap for x in minibatches.linearised(rows, is_in.numpy()))
         half_way = distance + slopes * (0.5 - is_in.float())
-        total += (half_way.clamp(-_HUBER, _HUBER) * slopes).sum(0)
+        costs += (half_way.clamp(-_HUBER, _HUBER) * slopes).sum(0)
         effects += slopes.sum(0)
-    if signs is not None:
-        total = torch.where(effects * signs < 0, total.abs(), total)
-    return total / sum(map(len, parts))
+        total += float(distance.sum())
+    return costs / n, effects / n, total / n
 
 
 def _typical_gradient(optimiser: torch.optim.Adam, scores: Tensor, step: int, rank: int) -> float:

@@ -11,7 +11,15 @@ from torch import Tensor
 from circutils.engine.metrics import MetricLike
 from circutils.io.tables import Table
 from circutils.methods.circuits.minibatches import BATCH_SIZE
-from circutils.methods.circuits.training import START_PAIRS, STEPS, expect_plan, sample, sizes_around, train
+from circutils.methods.circuits.training import (
+    START_PAIRS,
+    STEPS,
+    Rules,
+    expect_plan,
+    sample,
+    sizes_around,
+    train,
+)
 from circutils.methods.edges.attribution import attribute_edges
 from circutils.methods.edges.balancing import balanced
 from circutils.methods.edges.minibatches import EdgeBatches
@@ -110,7 +118,7 @@ def _learned(
     is_clear = (np.abs(mean) > size / 2) & (mean < 0).any()  # a learned ranking has no signs
     signs = torch.from_numpy(np.sign(mean) * is_direct * is_clear)
     pinned = skeleton(start, min(round(math.sqrt(sizes[0] * sizes[1]) / 3), sizes[0]))
-    return train(minibatches, start, sizes, steps, seed, pinned, signs)
+    return train(minibatches, start, sizes, steps, seed, Rules(torch.from_numpy(pinned), signs))
 
 
 def _spans_for(start: Scores | None, spans: Spans) -> Spans:

@@ -3,6 +3,7 @@
 A link joins a query token t to a key token j, with attention A. Let u_j = g · v_j, where g is the metric's gradient at the
 head's output at t. Corrupting just that link's value loses A (u_j − u′_j). Corrupting its key or query turns A into A′,
 with the softmax recomputed exactly, and loses (A − A′)(u_j − ū), where ū is the attention's mean of u over the other keys.
+That counts only if A′ is the smaller: a token that only the corrupt run attends to is not one that the head reads.
 """
 
 from collections.abc import Iterator, Sequence
@@ -74,12 +75,11 @@ def _effects(
         (rest.softmax(-1) * u).sum(-1, keepdim=True),
         ((attention * u).sum(-1, keepdim=True) - attention * u) / (1 - attention),
     )
-    by_score = [
-        (
-            (attention - (other - log_others).sigmoid()) * (u - mean_of_others)
-        ).nan_to_num()  # a lone key has no effect
+    taken = [
+        (attention - (other - log_others).sigmoid()).clamp(min=0)
         for other in (with_other_key, with_other_query)
     ]
+    by_score = [(own * (u - mean_of_others)).nan_to_num() for own in taken]  # a lone key has no effect
     return torch.stack([attention, attention * (u - other_u), *by_score], 1)
 
 
