@@ -4,9 +4,9 @@ Each edge and each node has a hard-concrete gate. The loss is KL from the full m
 holds their number to a target, which falls during training. The schedule follows the processor time that it is given.
 
 The paper's multipliers act on the share of closed gates, and lag so far that its authors ask for sparsities above 1. With
-them, thousands of gates stay open here, and the best 64 form no path. So we help it in three ways. The price follows the
-logarithm of the number of open gates. That number is the expected one (Louizos et al. 2018), not that of one draw. And
-gates start at log α = 4 in place of 10.
+them, thousands of gates stay open here, and the best 64 form no path. So we help it in four ways. The price follows the
+logarithm of the number of open gates. That number is the expected one (Louizos et al. 2018), not that of one draw. Gates
+start at log α = 4 in place of 10. And the learning rate is 0.25, since at the paper's 0.8 small batches shut needed gates.
 """
 
 import math
@@ -25,7 +25,7 @@ from circutils.methods.edges.runs import run_circuit
 from circutils.methods.edges.selection import Ranking
 from circutils.methods.edges.tasks import Task
 
-_LEARNING_RATE, _OPEN = 0.8, 4.0  # the paper's rate; the first log α
+_LEARNING_RATE, _OPEN = 0.25, 4.0  # the second is the first log α
 _WARM_UP, _RAMP = 200 / 3000, 2500 / 3000  # the paper's steps, as shares of the time
 _FIRST_PRICE, _PRICE_RATE = 1e-5, 40.0  # nats for a gate; how far its logarithm can move in the whole time
 
