@@ -5,6 +5,10 @@ runs:
       seed: [6, 7, 8]  # the search was developed on others
   - notebook: explain
     vary:
+      n_pairs: [800]
+      seed: [6, 7, 8]
+  - notebook: explain
+    vary:
       pairs: [greater-than]
   - notebook: explain
     parameters: { model: EleutherAI/pythia-70m }
