@@ -11,7 +11,7 @@ from typing import Any
 
 from jinja2 import Environment
 
-from circutils.io.files import home, short_name, source_files, write_whole
+from circutils.io.files import home, short_name, write_whole
 from circutils.io.formulas import unguarded
 from circutils.running.provenance import models_in, read_record
 
@@ -26,7 +26,7 @@ type Record = dict[str, Any]
 def write_gallery(folder: Path) -> Path:
     """Write `index.html` for the finished runs under `folder`."""
     runs = [_described(run, record) for run in sorted(folder.glob("*/[!.]*")) if (record := read_record(run))]
-    notebooks = {path.stem: path for path in source_files(home() / "notebooks") if path.suffix == ".ipynb"}
+    notebooks = {path.stem: path for path in (home() / "notebooks").rglob("*.ipynb")}
     runs.sort(key=lambda run: run["study"])
     studies = [
         _study(name, list(own), notebooks.get(name)) for name, own in groupby(runs, lambda run: run["study"])

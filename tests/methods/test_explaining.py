@@ -151,3 +151,13 @@ def test_swapped_answers_turn_every_role_around_and_the_title_says_so():
     )
     assert_allclose(swapped.groups.effect, -story("plain").groups.effect, atol=1e-3)
     assert "no clear gap" in swapped.title and "no clear gap" not in story("plain").title
+
+
+def test_learning_and_explaining_work_in_inference_mode():
+    model, pairs, _ = planted("plain")
+    with torch.inference_mode():
+        for circuit in (
+            cu.learn_circuit(model, pairs, 20, steps=2, spans=SLOTS),
+            cu.learn_neurons(model, pairs, 4, steps=2),
+        ):
+            assert cu.explain(model, pairs, circuit, spans=SLOTS).groups.effect.max() > 0.1

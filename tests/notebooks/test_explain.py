@@ -10,9 +10,8 @@ import circutils as cu
 
 
 def explained(folder, **given):
-    (run,) = (
-        run_grid(folder, {"notebook": "explain", "parameters": {"learn_steps": 20} | given}) / "explain"
-    ).iterdir()
+    figures = run_grid(folder, {"notebook": "explain", "parameters": {"learn_steps": 20} | given})
+    (run,) = figures.glob("explain/*")
     assert "circutils-explorer" in (run / "explorer.html").read_text(encoding="utf-8")
     return run, assert_complete(run)
 

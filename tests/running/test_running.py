@@ -457,7 +457,7 @@ def test_new_results_are_kept_where_the_old_cannot_be_moved(no_kernel, monkeypat
         ("pairs=iio", "did you mean 'ioi'"),
         ("circuit=nope.json", "There is no file"),
         ("facts=nope.xlsx", "There is no file"),
-        ("size=-5", "give 1 or more"),
+        ("size=-5", "give 0 or more"),
         ("budgets=[4, 0]", "give 1 or more"),
         ("n_pairs=0", "give 1 or more"),
         ("device=gpu", "Unknown device"),

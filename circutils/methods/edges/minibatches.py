@@ -1,6 +1,7 @@
 """Minibatches for a circuit of edges."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,7 +21,11 @@ class EdgeBatches(Minibatches[Paired]):
     def __init__(self, task: Task, batch_size: int) -> None:
         super().__init__(task, batch_size)
         self.most_tokens = min(self.most_tokens, task.source_tokens)
-        self.places = torch.from_numpy(np.flatnonzero(task.graph.edges))
+
+    @cached_property
+    def places(self) -> Tensor:
+        """Of the edges in a flattened mask. Made during a run, since the caller may be in inference mode."""
+        return torch.from_numpy(np.flatnonzero(self.task.graph.edges))
 
     def record(self, rows: list[int]) -> tuple[Paired, Readout, Iterable[Tensor]]:
         paired = self.task.pair(rows)

@@ -8,6 +8,7 @@ import tiny
 
 import circutils as cu
 from circutils.results.graph import Graph
+from circutils.results.layouts import circuit_diagram
 
 ROWS = tiny.pairs(4)
 
@@ -124,10 +125,11 @@ def test_the_diagram_shows_every_node(edge_model):
     scores = cu.attribute_edges(edge_model, ROWS)
     for circuit in (cu.select_circuit(scores, 40, method="greedy"), cu.select_circuit(scores, 0)):
         ax = circuit.plot(scores=scores)
-        assert {text.get_text() for text in ax.texts} == {"input", "logits", *circuit.nodes}
-        assert len({text.get_position() for text in ax.texts}) == len(ax.texts) and len(ax.patches) >= len(
-            circuit
-        )
+        labels = {name.removeprefix("a").replace(".h", ".") for name in circuit.nodes}
+        assert {text.get_text() for text in ax.texts} == {"input", "logits", *labels}
+        assert len({text.get_position() for text in ax.texts}) == len(ax.texts)
+        drawn = circuit_diagram(circuit.graph, circuit.mask, scores).arrows  # one for each two nodes
+        assert set(drawn.edges.explode()) == set(circuit) and len(ax.patches) == len(drawn) + len(ax.texts)
     plt.close("all")
 
 
