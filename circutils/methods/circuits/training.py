@@ -51,6 +51,7 @@ def expect_plan(sizes: tuple[int, int], steps: int) -> None:
         )
 
 
+@torch.inference_mode(False)  # or a caller in that mode would make scores that cannot be updated
 def train(
     minibatches: Minibatches[Any],
     start: Scores,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def writes_of(task: Pairs, nodes: Sequence[Node], gap: float) -> pd.DataFrame:
     that it most often raises most, and `suppresses` those that it lowers. A row's own answer and distractor are counted under those names.
     """
     model, writers = task.model, Writers(task.model, sorted({node.component for node in nodes}))
-    direct, counts = torch.zeros(len(nodes)), {name: [Counter[str]() for _ in nodes] for name in _SIGNS}
+    direct, counts = np.zeros(len(nodes)), {name: [Counter[str]() for _ in nodes] for name in _SIGNS}
     with reading(model, task.examples):
         for rows in progress(task.groups(None, memory.pass_tokens(model) // 2)):
             batch, tokens, corrupt_tokens, width = task.lay_out(rows)
@@ -46,7 +47,7 @@ def writes_of(task: Pairs, nodes: Sequence[Node], gap: float) -> pd.DataFrame:
                 at_end.append(change[:, -batch.reads :].clone())
                 totals.append(change[is_read, : width - batch.reads + 1].sum(1))
             without = readout.with_residual(readout.residual - torch.stack(at_end, 1))
-            direct += torch.from_numpy(full - evaluate(task.metric, without)).sum(0)
+            direct += (full - evaluate(task.metric, without)).sum(0)
             read = [task.examples[row] for row in rows if row < _READ_ROWS]
             for e, written in zip(read, torch.stack(totals, 1), strict=True):
                 logits, is_changed = writers.logits(written), written.any(1).tolist()
@@ -59,7 +60,7 @@ def writes_of(task: Pairs, nodes: Sequence[Node], gap: float) -> pd.DataFrame:
         for name, own in counts.items()
     }
     table = pd.DataFrame(nodes, columns=Node._fields)
-    return table.assign(writes=direct.numpy() / len(task.table) / gap, **tokens_of)
+    return table.assign(writes=direct / len(task.table) / gap, **tokens_of)
 
 
 def _output(writers: Writers, run: Recording, site: Site) -> Tensor:
