@@ -141,7 +141,10 @@ class Card:
         style = table.style.hide().format(lambda text: text.translate(_LATEX))
         caption = f"{self.headline} {self.method}".translate(_LATEX)
         columns = r"p{.27\linewidth}p{.19\linewidth}p{.14\linewidth}p{.11\linewidth}p{.11\linewidth}"
-        return style.to_latex(column_format=columns, hrules=True, caption=caption, label="tab:audit")
+        latex = style.to_latex(column_format=columns, hrules=True, caption=caption, label="tab:audit")
+        return latex.replace(
+            r"\begin{tabular}", r"\footnotesize\begin{tabular}"
+        )  # or it is taller than a page
 
 
 def _untested(lines: list[Line]) -> list[str]:
