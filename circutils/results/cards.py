@@ -142,9 +142,8 @@ class Card:
         caption = f"{self.headline} {self.method}".translate(_LATEX)
         columns = r"p{.27\linewidth}p{.19\linewidth}p{.14\linewidth}p{.11\linewidth}p{.11\linewidth}"
         latex = style.to_latex(column_format=columns, hrules=True, caption=caption, label="tab:audit")
-        return latex.replace(
-            r"\begin{tabular}", r"\footnotesize\begin{tabular}"
-        )  # or it is taller than a page
+        # At the normal size it is taller than a page.
+        return latex.replace(r"\begin{tabular}", r"\footnotesize\begin{tabular}")
 
 
 def _untested(lines: list[Line]) -> list[str]:

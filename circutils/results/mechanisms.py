@@ -98,9 +98,8 @@ class Mechanism:
         arrows = diagram.arrows
         is_chief = ~arrows.duplicated("source") | ~arrows.duplicated("target")
         heights = np.array([box.y for box in diagram.boxes])
-        goes_up = (
-            heights[arrows.source.to_numpy(int)] < heights[arrows.target.to_numpy(int)]
-        )  # groups' layers can overlap
+        # Groups' layers can overlap, so an arrow can lead down.
+        goes_up = heights[arrows.source.to_numpy(int)] < heights[arrows.target.to_numpy(int)]
         diagram.arrows = arrows[is_chief | (goes_up & (arrows.index < n_arrows))]
         return diagram
 

@@ -14,9 +14,8 @@ def skeleton(scores: Scores, most_edges: int) -> np.ndarray:
     nodes = np.zeros_like(edges[:, 0])  # [spans, sources]
     nodes[:, 1:] = node_scores(scores).unsigned().to_series().to_numpy().reshape(-1, len(nodes)).T
     heads = nodes * [name[0] == "a" for name in graph.sources]
-    heads /= np.sqrt(
-        1 + np.argsort(np.argsort(-heads))
-    )  # or the many that act at the end would take every place
+    # Each span's later heads count for less, or the many that act at the end would take every place.
+    heads /= np.sqrt(1 + np.argsort(np.argsort(-heads)))
 
     def from_input(span: int, source: int) -> None:
         if not graph.reached_by(mask)[span, source]:
