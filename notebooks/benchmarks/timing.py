@@ -64,8 +64,9 @@ class Survey:
     """circutils beside a plain script, job by job. `peak` is this CPU's operations per second on one large product."""
 
     def __init__(self) -> None:
+        gc.freeze()  # or each collection before a timing walks all that torch and transformers have made
         self._timings, self._rows, x = Timings(so_far=True), list[dict[str, Any]](), torch.ones(2048, 2048)
-        self.peak = 2 * 2048**3 / min(self._timed(lambda: kernels.contract(x, x), 1)[1] for _ in range(7))
+        self.peak = 2 * 2048**3 / min(self._timed(lambda: kernels.contract(x, x))[1] for _ in range(7))
 
     def run(
         self,
@@ -83,19 +84,24 @@ class Survey:
 
         `target` is how many times as fast circutils should be.
         """
-        operations = [0]
-        with _counting(operations):
-            mine, seconds = self._timed(lambda: ours(rows), repeats)
+        operations, seconds, plain = [0], list[float](), list[float]()
+        for _ in range(repeats):  # in turn, so that a busy minute slows both
+            with _counting(operations):
+                mine, took = self._timed(lambda: ours(rows))
+            seconds.append(took)
+            if theirs:
+                other, took = self._timed(lambda: theirs(rows[:most]))
+                plain.append(took * len(rows) / len(rows[:most]))
         row = {
             "job": job,
             "input": case,
-            "seconds": seconds,
-            "rate": operations[0] / repeats / seconds / self.peak,
+            "seconds": median(seconds),
+            "rate": operations[0] / sum(seconds) / self.peak,
         }
         if theirs:
-            other, plain = self._timed(lambda: theirs(rows[:most]), repeats)
-            plain *= len(rows) / len(rows[:most])
-            row |= {"plain seconds": plain, "value": plain / seconds, "target": target}
+            ratios = np.divide(plain, seconds)
+            row |= {"plain seconds": median(plain), "target": target}
+            row |= {"value": median(ratios), "low": min(ratios), "high": max(ratios)}
             if other is not None and len(rows) == len(rows[:most]):
                 row["error"] = np.abs(
                     np.asarray(mine.to_series() if isinstance(mine, Scores) else mine) - other
@@ -103,12 +109,12 @@ class Survey:
         self._rows.append(row)
 
     def to_frame(self) -> pd.DataFrame:
-        """`value` is how many times as fast circutils is, and `rate` its products' share of the peak."""
+        """`value` is how many times as fast circutils is, from `low` to `high` over the repeats, and `rate` its products' share of the peak."""
         return pd.DataFrame(self._rows)
 
     def plot(self, title: str) -> Axes:
         results, title = self.to_frame(), f"{title}, on a CPU that reaches {self.peak / 1e9:.0f} GFLOP/s"
-        xlabel = "times as fast as the plain script (log scale; bar: the target)"
+        xlabel = "times as fast as the plain script (log scale; range of repeats; bar: the target)"
         ax = plots.intervals(results, "job", hue="input", reference=None, xlabel=xlabel, title=title)
         targets = results.groupby("job", sort=False).target.first()
         heights = np.arange(len(targets))
@@ -127,8 +133,8 @@ class Survey:
         claims.add("The results agree", "", results.error.max(), below=2e-3)
         return claims
 
-    def _timed[T](self, job: Callable[[], T], repeats: int) -> tuple[T, float]:
-        return self._timings.run("", "", job, repeats), self._timings.rows[-1]["seconds"]
+    def _timed[T](self, job: Callable[[], T]) -> tuple[T, float]:
+        return self._timings.run("", "", job), self._timings.rows[-1]["seconds"]
 
 
 @contextmanager

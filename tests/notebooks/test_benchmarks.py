@@ -64,11 +64,18 @@ def test_tuning_benchmark_agrees_with_gradient_masks_in_a_real_kernel(checkpoint
 
 
 def test_the_survey_agrees_with_its_plain_scripts(checkpoint, tmp_path):
-    given = {"model": str(checkpoint), "n_many": 6, "n_pairs": 3, "long_tokens": 30, "n_heads": 2}
+    given = {
+        "model": str(checkpoint),
+        "n_many": 6,
+        "n_pairs": 3,
+        "long_tokens": 30,
+        "n_heads": 2,
+        "repeats": 1,
+    }
     (run,) = run_grid(tmp_path, {"notebook": "survey", "parameters": given}).glob("survey/*")
     assert assert_complete(run).iloc[-1] == "supported"
     speed = pd.read_csv(run / "speed.csv")
-    assert (speed.rate > 0).all() and speed.dropna().job.nunique() == 17 and speed.error.max() < 1e-4
+    assert (speed.rate > 0).all() and speed.dropna().job.nunique() == 22 and speed.error.max() < 1e-4
 
 
 def test_the_translation_survey_agrees_with_its_plain_scripts(tmp_path):
