@@ -1,7 +1,8 @@
 """Matmuls, by the fastest route that gives the same numbers.
 
-On x86 CPUs, float32 matmuls go through oneDNN, with the activation fused in, instead of torch's default.
-`torch.backends.mkldnn.enabled = False` turns that off.
+On x86 CPUs with AVX-512, float32 matmuls go through oneDNN, with the activation fused in, instead of torch's default.
+Without it, oneDNN is faster only on few rows, and its fused activations are slow.
+`torch.backends.mkldnn.enabled = False` turns oneDNN off.
 """
 
 import math
@@ -16,6 +17,8 @@ from circutils.models.hooks import call, is_plain
 from circutils.models.precision import half, rounded
 
 _ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_FEW_ROWS, _FEW_IF_TRANSPOSED = 200, 64
 _TANH_GELU = ("NewGELUActivation", "FastGELUActivation", "GELUTanh")
 _FUSED: dict[str, Any] = dict.fromkeys(_TANH_GELU, ("gelu", [], "tanh")) | {
     "SiLUActivation": ("swish", [], ""),
@@ -59,7 +62,7 @@ def linear(module: Any, x: Tensor, activation: Any = None) -> Tensor:
     if x.requires_grad:
         return activate(activation, _Matmul.apply(x, *parameters))
     fused = _FUSED.get(type(activation).__name__)
-    if fused and is_plain(activation) and _uses_onednn(x):
+    if fused and is_plain(activation) and _AVX512 and _uses_onednn(x, parameters[0]):
         return torch.ops.mkldnn._linear_pointwise(x, *_widened(*parameters), *fused)
     return activate(activation, matmul(x, *parameters))
 
@@ -86,7 +89,7 @@ def reroute(module: nn.Module) -> Any:
 def contract(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.T` for two matrices of activations."""
     is_simple = a.numel() and not (a.requires_grad or b.requires_grad)
-    return matmul(a, b) if is_simple and _uses_onednn(a) else a @ b.T
+    return matmul(a, b) if is_simple and _uses_onednn(a, b) else a @ b.T
 
 
 def activate(activation: Any, x: Tensor) -> Tensor:
@@ -114,7 +117,7 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             matmul(x, weight[i : i + step], None if bias is None else bias[i : i + step]) for i in starts
         ]
         return torch.cat(parts, -1)
-    if _uses_onednn(x):
+    if _uses_onednn(x, weight):
         return torch.ops.mkldnn._linear_pointwise(x, *_widened(weight, bias), "none", [], "")
     return F.linear(x, *_widened(weight, bias))
 
@@ -127,9 +130,11 @@ def _autocasts(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
-def _uses_onednn(x: Tensor) -> bool:
+def _uses_onednn(x: Tensor, weight: Tensor) -> bool:
+    few = _FEW_ROWS if weight.is_contiguous() else _FEW_IF_TRANSPOSED
     return (
         _ONEDNN
+        and (_AVX512 or x.numel() < few * x.shape[-1])
         and x.is_cpu
         and x.dtype == torch.float32
         and bool(torch.backends.mkldnn.enabled)

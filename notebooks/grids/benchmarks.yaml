@@ -10,9 +10,17 @@ runs:
   - notebook: survey
   - notebook: survey
     parameters:
-      jobs: [patch, head_saliency, EAP, evaluate_circuits, measure, generate, tune LoRA, tune full]
+      jobs: [patch, head_saliency, EAP, evaluate_circuits, measure, generate, tune LoRA]
+      on_many: []
+      repeats: 2
     vary:
       model: [HuggingFaceTB/SmolLM2-360M]
+  - notebook: survey
+    parameters:
+      jobs: [patch, "patch, the stream", "attribute, neurons", EAP, evaluate_circuits, measure]
+      on_many: []
+    vary:
+      dtype: [bfloat16]
   - notebook: translation_survey
   - notebook: tuning_speed
     vary:

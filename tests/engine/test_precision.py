@@ -5,9 +5,11 @@ import copy
 import pytest
 import tiny
 import torch
+from transformers.activations import ACT2FN
+from transformers.pytorch_utils import Conv1D
 
 import circutils as cu
-from circutils.models import precision
+from circutils.models import kernels, precision
 
 ROWS = tiny.pairs(6, long_answers=True)
 JOBS = {
@@ -72,3 +74,15 @@ def test_a_long_pair_is_recomputed_in_the_backward_pass_to_the_same_gradient(mod
     expected = cu.learn_edges(model, ROWS, (5, 30), steps=4).to_series()
     monkeypatch.setattr("circutils.methods.edges.runs.backward_tokens", lambda model: 1)
     assert cu.learn_edges(model, ROWS, (5, 30), steps=4).to_series().equals(expected)
+
+
+@pytest.mark.parametrize("has_avx512", [False, True])
+@pytest.mark.parametrize("rows", [3, 100, 300])
+@pytest.mark.parametrize("activation", ["gelu_new", "silu"])
+def test_every_route_of_a_matmul_gives_the_modules_numbers(has_avx512, rows, activation, monkeypatch):
+    monkeypatch.setattr(kernels, "_AVX512", has_avx512)
+    x, function = torch.randn(rows, 16), ACT2FN[activation]
+    for module in (torch.nn.Linear(16, 24).eval(), Conv1D(24, 16).eval()):
+        torch.testing.assert_close(
+            kernels.linear(module, x, function), function(module(x)), atol=1e-5, rtol=1e-5
+        )
