@@ -38,6 +38,19 @@ def humaneval() -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
+def humaneval_tasks() -> pd.Series:
+    """The first sentence of each task of HumanEvalPack, unless it is a few words or names Python."""
+    tasks = read_table(
+        public("humanevalpack/python/humanevalpack.jsonl"), ["task_id"], optional=["docstring"]
+    )
+    first = (
+        tasks.docstring.dropna().str.split(r"(?<=\.)\s|>>>|\n\s*\n|For example|Example", regex=True).str[0]
+    )
+    words = first.str.split()
+    sentences = words[words.str.len().between(5, 40)].str.join(" ")
+    return sentences[~sentences.str.contains("python", case=False)].drop_duplicates().rename("task")
+
+
 def detokenize(code: str, language: str) -> str:
     """XLCoST's space-separated tokens as indented lines with the usual spacing."""
     code = re.sub(r"< \? php", "<?php NEW_LINE", code).replace("? >", "?>")

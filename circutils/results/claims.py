@@ -44,13 +44,18 @@ class Claims:
         above: float = -math.inf,
         below: float = math.inf,
         testable: bool = True,
-    ) -> None:
-        """`estimate` is (value, low, high) or an exact number. Adding a claim again replaces it."""
+    ) -> str:
+        """`estimate` is (value, low, high) or an exact number. Adding a claim again replaces it.
+
+        Returns the outcome as a sentence, to print beside the claim's figure.
+        """
         if (above, below) == (-math.inf, math.inf):
             raise InputError("A claim needs a bound: give above=, below= or both.")
         value, low, high = estimate if isinstance(estimate, tuple | pd.Series) else (estimate,) * 3
         verdict = judge(value, low, high, above, below) if testable else "not testable"
         self._rows[claim] = (claim, paper, float(value), float(low), float(high), verdict)
+        measured = f" Measured: {value:.3g}" + f" ({low:.3g} to {high:.3g})" * bool(low < high) + "."
+        return f"{claim}: {verdict}.{'' if math.isnan(value) else measured}"
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(list(self._rows.values()), columns=COLUMNS)

@@ -5,9 +5,11 @@ runs:
   - notebook: explain
   - notebook: syntax_circuits
     parameters: &sizes
+      tasks: public
       programs: public
-      n_controls: 299
-      new_tokens: 128
+      n_controls: 99
+      n_written: 12
+      new_tokens: 96
     vary:
       model:
         - HuggingFaceTB/SmolLM2-135M
