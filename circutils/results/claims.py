@@ -25,14 +25,23 @@ def judge(value: float, low: float, high: float, above: float, below: float) -> 
     return "not supported" if high <= above or low >= below else "inconclusive"
 
 
+def _measured(value: float, low: float, high: float) -> str:
+    if math.isnan(value):
+        return ""
+    interval = f" ({low:.3g} to {high:.3g})" if low < high else ""
+    return f" Measured: {value:.3g}{interval}."
+
+
 class Claims:
     """A claim says that a quantity lies above or below a bound, or between two.
 
     It is `supported` if the whole interval lies there, `not supported` if none of it does, and
     `inconclusive` otherwise. It is `not testable` where the model cannot do the task or there is no value.
+    With `show`, each outcome is printed as a sentence when it is added, so that it stands beside its figure.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, show: bool = False) -> None:
+        self._show = show
         self._rows: dict[str, tuple[str, str, float, float, float, str]] = {}
 
     def add(
@@ -44,18 +53,15 @@ class Claims:
         above: float = -math.inf,
         below: float = math.inf,
         testable: bool = True,
-    ) -> str:
-        """`estimate` is (value, low, high) or an exact number. Adding a claim again replaces it.
-
-        Returns the outcome as a sentence, to print beside the claim's figure.
-        """
+    ) -> None:
+        """`estimate` is (value, low, high) or an exact number. Adding a claim again replaces it."""
         if (above, below) == (-math.inf, math.inf):
             raise InputError("A claim needs a bound: give above=, below= or both.")
         value, low, high = estimate if isinstance(estimate, tuple | pd.Series) else (estimate,) * 3
         verdict = judge(value, low, high, above, below) if testable else "not testable"
         self._rows[claim] = (claim, paper, float(value), float(low), float(high), verdict)
-        measured = f" Measured: {value:.3g}" + f" ({low:.3g} to {high:.3g})" * bool(low < high) + "."
-        return f"{claim}: {verdict}.{'' if math.isnan(value) else measured}"
+        if self._show:
+            print(f"{claim}: {verdict}.{_measured(value, low, high)}")
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(list(self._rows.values()), columns=COLUMNS)

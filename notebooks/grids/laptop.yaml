@@ -7,7 +7,8 @@ runs:
     parameters: &sizes
       tasks: public
       programs: public
-      n_controls: 99
+      n_controls: 59
+      n_tried: 6
       n_written: 12
       new_tokens: 96
     vary:
@@ -22,7 +23,7 @@ runs:
     vary:
       model: [HuggingFaceTB/SmolLM2-135M]
       language: [Rust, "C#", PHP]
-      probe: [natural, keyword]
+      probe: [keyword]
   - notebook: circuit_stability
     parameters: { digits: 4, n_pairs: 100 }
     vary:

@@ -4,7 +4,7 @@ runs:
   # Kumar et al. A run covers every budget, so these 40 runs hold the paper's 55 settings. With 599 controls, one
   # circuit among 30 can survive the correction for multiple tests.
   - notebook: syntax_circuits
-    parameters: &code { tasks: public, programs: public, n_written: 20, alphas: [0, 0.25, 0.5, 1, 2, 4, 8], budgets: [1, 2, 4, 8, 12, 20, 40], context_tokens: 256, n_controls: 599, new_tokens: 128, dtype: float16 }
+    parameters: &code { tasks: public, programs: public, n_tried: 20, n_written: 20, alphas: [0, 0.25, 0.5, 1, 2, 4, 8], budgets: [1, 2, 4, 8, 12, 20, 40], context_tokens: 256, n_controls: 599, new_tokens: 128, dtype: float16 }
     vary:
       model:
         - deepseek-ai/deepseek-coder-1.3b-base

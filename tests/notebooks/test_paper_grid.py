@@ -38,7 +38,7 @@ KINDS = {
 # Only sizes change: whatever chooses a code path stays as the grid has it.
 SMALL = {
     "syntax_circuits": {
-        "n_pairs": 8, "budgets": [2, 12], "n_controls": 3, "alphas": [0, 4], "new_tokens": 2, "n_written": 2, "context_tokens": 24,
+        "n_pairs": 8, "budgets": [2, 12], "n_controls": 3, "alphas": [0, 4], "new_tokens": 2, "n_tried": 1, "n_written": 2, "context_tokens": 24,
     },
     "circuit_stability": {"n_pairs": 12, "digits": 2, "top": 60, "reply_tokens": 3, "steps": 1},
     "knowledge_conflict": {"top": 4, "new_tokens": 1, "n_controls": 2, "n_coherent": 4},

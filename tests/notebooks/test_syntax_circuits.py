@@ -17,6 +17,7 @@ SMALL = {
     "n_controls": 5,
     "alphas": [0, 4],
     "new_tokens": 3,
+    "n_tried": 1,
     "n_written": 2,
     "context_tokens": 24,
 }

@@ -74,6 +74,17 @@ def test_verdicts(estimate, options, verdict):
     assert list(claims.to_frame().verdict) == [verdict]
 
 
+def test_claims_can_say_each_outcome_as_it_is_added(capsys):
+    cu.Claims().add("Quiet", "", 1, above=0)
+    claims = cu.Claims(show=True)
+    claims.add("It rises", "", (0.5, -0.25, 1), above=0)
+    claims.add("It falls", "", float("nan"), below=0)
+    assert (
+        capsys.readouterr().out
+        == "It rises: inconclusive. Measured: 0.5 (-0.25 to 1).\nIt falls: not testable.\n"
+    )
+
+
 def test_a_report_saves_each_figure_three_ways_and_reads_back(tmp_path):
     report = cu.Report(
         "study", {"In": ['# Defaults\nseed = 0\nout = ""'], "seed": "3", "out": str(tmp_path / "a")}
