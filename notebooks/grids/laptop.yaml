@@ -25,21 +25,21 @@ runs:
       language: [Rust, "C#", PHP]
       probe: [keyword]
   - notebook: circuit_stability
-    parameters: { digits: 4, n_pairs: 100 }
+    parameters: { digits: 4, n_pairs: 60, steps: 3, seed: 1 }
     vary:
-      model: [HuggingFaceTB/SmolLM2-135M-Instruct, HuggingFaceTB/SmolLM2-135M]
+      model: [HuggingFaceTB/SmolLM2-360M]
       task: [arithmetic]
   - notebook: circuit_stability
-    parameters: { n_pairs: 36, items: public }
+    parameters: { n_pairs: 24, steps: 3, items: public, seed: 1 }
     vary:
       model: [HuggingFaceTB/SmolLM2-135M-Instruct]
       task: [boolean, sports]
   - notebook: knowledge_conflict
-    parameters: { model: HuggingFaceTB/SmolLM2-135M, facts: public, n_rows: 128, n_coherent: 32, more_heads: 270 }
+    parameters: { model: HuggingFaceTB/SmolLM2-135M, facts: public, n_coherent: 4, new_tokens: 5, seed: 1 }
     vary:
       tuned_model: [HuggingFaceTB/SmolLM2-135M-Instruct]
   - notebook: knowledge_conflict
-    parameters: { model: HuggingFaceTB/SmolLM2-360M, facts: public, n_rows: 128, n_coherent: 16 }
+    parameters: { model: HuggingFaceTB/SmolLM2-360M, facts: public, n_known: 64, n_coherent: 4, new_tokens: 5, seed: 1 }
     vary:
       tuned_model: [HuggingFaceTB/SmolLM2-360M-Instruct]
   - notebook: circuit_tuning

@@ -56,7 +56,7 @@ runs:
   # Pandere et al. ParaConflict has 2,146 facts, so every one that a tokenizer can use is used.
   - notebook: knowledge_conflict
     parameters: &conflict
-      { model: meta-llama/Llama-3.2-3B, facts: public, n_rows: 2146, n_coherent: 2146, n_patched: 2146, dtype: bfloat16 }
+      { model: meta-llama/Llama-3.2-3B, facts: public, n_rows: 2146, n_known: 2146, n_coherent: 2146, n_patched: 2146, dtype: bfloat16 }
     vary:
       tuned_model: [meta-llama/Llama-3.2-3B-Instruct]
   - notebook: knowledge_conflict

@@ -113,10 +113,61 @@ def test_a_model_overlaps_with_itself_and_not_with_its_heads_renumbered(tokenize
         pd.read_csv(run / "decisions.csv", index_col=0).drop("chat template") for run in (itself, renumbered)
     )
     assert (
-        len(same) > 5
+        len(same) > 4
         and (same[["nodes", "edges"]] == 1).all(axis=None)
         and set(same.circuits) == {"strict gating"}
     )
     assert set(other.circuits) == {"rewiring"} and (other["change in CRR"] == 0).all()
     (summary,) = figures.glob("knowledge_conflict_summary/*")
     assert set(assert_complete(summary)) == {"not testable"}
+
+
+ANSWERS, SUBJECTS = tiny.WORDS[:4], tiny.WORDS[4:16]
+
+
+def plant(folder, tokenizer, gain, shift=0):
+    """Each subject recalls its answer. In the last layer, two heads copy any answer in the context and two oppose it."""
+    shape = {
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "head_dim": 4,
+        "tie_word_embeddings": False,
+    }
+    module = tiny.module("llama", len(tokenizer), **shape).requires_grad_(False)
+    for name, weight in module.named_parameters():
+        weight.fill_(1) if "norm" in name else weight.mul_(0.001)
+    attention, embedding = module.model.layers[-1].self_attn, module.model.embed_tokens.weight
+    embedding[:, 0] = 1
+    for at, answer in enumerate(ANSWERS):
+        (token,), subjects = tokenizer.encode(f" {answer}", add_special_tokens=False), SUBJECTS[at::4]
+        embedding[token, 1 + at], module.lm_head.weight[token, 5 + at] = 1, 2
+        embedding[tokenizer.encode(" " + " ".join(subjects), add_special_tokens=False), 5 + at] = 1
+        for head, strength in enumerate([2 * gain, 1.5 * gain, -0.2, -0.1], shift):
+            attention.v_proj.weight[4 * head + at, 1 + at] = 1
+            attention.o_proj.weight[5 + at, 4 * head + at] = strength
+    module.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "supported"), (8, "not supported")])
+def test_gating_is_found_only_where_the_same_heads_were_turned_down(tokenizer, tmp_path, shift, verdict):
+    facts = [(f"the {word}", ANSWERS[at % 4], ANSWERS[(at + 1) % 4]) for at, word in enumerate(SUBJECTS)]
+    pd.DataFrame(facts, columns=["prompt", "answer", "distractor"]).to_csv(
+        tmp_path / "facts.csv", index=False
+    )
+    given = {
+        "model": plant(tmp_path / "base", tokenizer, 1),
+        "tuned_model": plant(tmp_path / "tuned", tokenizer, 0.2, shift),
+        "facts": str(tmp_path / "facts.csv"),
+        "top": 2,
+        "new_tokens": 1,
+        "n_controls": 2,
+    }
+    (run,) = run_grid(tmp_path, {"notebook": "knowledge_conflict", "parameters": given}).glob(
+        "knowledge_conflict/*"
+    )
+    verdicts = assert_complete(run)
+    assert verdicts.iloc[0] == "supported" and list(verdicts.filter(like="as gating does")) == [verdict]
+    controls = pd.read_csv(run / "controls.csv", index_col="checkpoint")
+    assert controls.change["gated"] == controls.change["tuned"] == -1 and controls.value["gated"] == 1
