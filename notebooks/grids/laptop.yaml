@@ -16,7 +16,6 @@ runs:
         - HuggingFaceTB/SmolLM2-135M
         - HuggingFaceTB/SmolLM2-135M-Instruct
         - HuggingFaceTB/SmolLM2-360M
-        - HuggingFaceTB/SmolLM2-360M-Instruct
       language: [Rust, "C#", PHP]
   - notebook: syntax_circuits
     parameters: *sizes
