@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
-.PHONY: run test test-paper lab lint notebook peer env
+.PHONY: run test test-paper lab lint docs notebook peer env
 run: $(ENV)
 	$(BIN)/circutils run $(ARGS)
 
@@ -21,6 +21,11 @@ lint: $(ENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual as a site. A warning, such as a dead link, is an error.
+docs: $(ENV)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . site/html
+	@echo "Open site/html/docs/index.html"
 
 # Execute NOTEBOOK in place, the way it is committed.
 notebook: $(ENV)

@@ -1,9 +1,12 @@
 """The manual's examples run, on a tiny model in place of the one they name, and its links lead somewhere."""
 
+import ast
+import inspect
 import os
 import re
 import subprocess
 import sys
+from urllib.parse import unquote
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -23,6 +26,8 @@ STAND_INS = {
     "Japan": "blue",
     "Madrid": "big",
     "Tokyo": "small",
+    'datasets.task("ioi-abc", model, 800)': 'read_pairs("pairs.csv")',  # and less work
+    "steps=300": "steps=2",
 }
 
 
@@ -40,7 +45,7 @@ def test_examples_run(page, tokenizer, tmp_path, monkeypatch):
 
     monkeypatch.setattr(cu, "load_model", load_tiny, raising=False)
     monkeypatch.chdir(tmp_path)
-    pd.DataFrame(tiny.pairs(8)).to_csv("pairs.csv")
+    pd.DataFrame(tiny.pairs(16)).to_csv("pairs.csv")
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
     for word, stand_in in STAND_INS.items():
         code = code.replace(word, stand_in)
@@ -56,10 +61,66 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_readmes_first_example_runs_as_pasted(gpt2, tmp_path):
-    code = re.search(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)[1]
+def test_the_tutorial_runs_as_pasted(gpt2, tmp_path):
+    page = (BUNDLED / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     command = [sys.executable, "-c", code]
     result = subprocess.run(
         command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"MPLBACKEND": "Agg"}
     )
     assert result.stdout.startswith("Faithfulness(value=0."), result.stderr
+
+
+def test_the_table_of_defaults_is_true():
+    rows = re.findall(
+        r"^\| `(\w+)` \|.*\|(.*)\|$",
+        (BUNDLED / "docs" / "signs.md").read_text(encoding="utf-8"),
+        re.MULTILINE,
+    )
+    stated = {
+        (function, *setting) for function, cell in rows for setting in re.findall(r"`(\w+)=(.*?)`", cell)
+    }
+    assert len(stated) > 25
+    for function, name, value in stated:
+        assert inspect.signature(getattr(cu, function)).parameters[name].default == ast.literal_eval(value), (
+            function
+        )
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site") / "html"
+    command = [
+        sys.executable,
+        "-m",
+        "sphinx",
+        "--quiet",
+        "--fail-on-warning",
+        "--conf-dir",
+        "docs",
+        ".",
+        folder,
+    ]
+    result = subprocess.run(command, cwd=BUNDLED, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return folder
+
+
+def test_the_site_has_every_public_name_and_no_dead_link(site):
+    anchors = set(
+        re.findall(r' id="([\w.-]+)"', (site / "docs" / "reference.html").read_text(encoding="utf-8"))
+    )
+    names = [f"circutils.{name}" for name in cu.__all__] + [
+        f"circutils.datasets.{name}" for name in cu.datasets.__all__
+    ]
+    for module in (cu.stats, cu.similarity, cu.plots):
+        own = inspect.getmembers(module, inspect.isfunction)
+        names += [
+            f"{module.__name__}.{name}"
+            for name, function in own
+            if name[0] != "_" and function.__module__ == module.__name__
+        ]
+    assert [name for name in names if not {name, f"module-{name}"} & anchors] == []
+    for page in site.rglob("*.html"):
+        links = re.findall(r'(?:href|src)="(?!https?:|data:|#)([^"#?]+)', page.read_text(encoding="utf-8"))
+        assert [link for link in set(links) if not (page.parent / unquote(link)).exists()] == [], page
