@@ -4,7 +4,7 @@ runs:
     parameters: { model: HuggingFaceTB/SmolLM2-135M, other_model: HuggingFaceTB/SmolLM2-135M-Instruct, pairs: induction, n_pairs: 160, n_exact: 12, learn_steps: 150, size: 200, budgets: [50, 400] }
   - notebook: explain
   - notebook: syntax_circuits
-    parameters: &sizes
+    parameters:
       tasks: public
       programs: public
       n_controls: 59
@@ -17,12 +17,6 @@ runs:
         - HuggingFaceTB/SmolLM2-135M-Instruct
         - HuggingFaceTB/SmolLM2-360M
       language: [Rust, "C#", PHP]
-  - notebook: syntax_circuits
-    parameters: *sizes
-    vary:
-      model: [HuggingFaceTB/SmolLM2-135M]
-      language: [Rust, "C#", PHP]
-      probe: [keyword]
   - notebook: circuit_stability
     parameters: { digits: 4, n_pairs: 60, steps: 3, seed: 1 }
     vary:
