@@ -4,6 +4,7 @@ import ast
 import inspect
 import os
 import re
+import runpy
 import subprocess
 import sys
 from urllib.parse import unquote
@@ -124,3 +125,10 @@ def test_the_site_has_every_public_name_and_no_dead_link(site):
     for page in site.rglob("*.html"):
         links = re.findall(r'(?:href|src)="(?!https?:|data:|#)([^"#?]+)', page.read_text(encoding="utf-8"))
         assert [link for link in set(links) if not (page.parent / unquote(link)).exists()] == [], page
+
+
+def test_the_results_tables_are_those_of_the_committed_runs():
+    filled = runpy.run_path(str(BUNDLED / "figures" / "tables.py"))["filled"]
+    page = (BUNDLED / "figures" / "README.md").read_text(encoding="utf-8")
+    assert filled(page) == page and filled(page.replace("**supported**", "**inconclusive**")) == page
+    assert "**supported**" in page
