@@ -62,12 +62,13 @@ runs:
       model: [HuggingFaceTB/SmolLM2-135M]
       target: [Spanish]
   - notebook: pronoun_heads
-    parameters: { n_tuning: 500, n_selection: 300, n_test: 1000, n_draws: 20, n_translated: 100 }
+    parameters: &pronouns
+      { items: public, n_tuning: 400, n_selection: 96, n_test: 300, top: 3, masses: [0.01, 0.5, 0.99], n_translated: 32, seed: 1 }
     vary:
-      items: [public]
+      model: [google-t5/t5-small]
       language: [German, French]
   - notebook: pronoun_heads
-    parameters: { n_tuning: 240, n_selection: 96, n_draws: 10, n_translated: 24 }
+    parameters: { <<: *pronouns, n_context_tuning: 200, n_tuning: 96, n_selection: 24, n_test: 100, n_seeds: 1, n_translated: 8 }
     vary:
-      items: [starter]
-      language: [German, French]
+      model: [google/flan-t5-small]
+      language: [German]

@@ -1,6 +1,8 @@
 """The pronoun study at a small size."""
 
 import json
+import re
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -8,7 +10,9 @@ import pytest
 import tiny_translators
 from executed import assert_complete, run_grid
 
+import circutils as cu
 from circutils.io.files import BUNDLED
+from circutils.methods.tuning.updates import updates_in
 
 SMALL = {
     "n_tuning": 3,
@@ -39,6 +43,48 @@ def test_pronoun_heads_and_its_summary(translator, tmp_path):
     (summary,) = figures.glob("pronoun_heads_summary/*")
     assert "not testable" not in set(assert_complete(summary))
     assert pd.read_csv(summary / "languages.csv").case.nunique() == 5
+
+
+def scripted(tuned_evidence, tuned_bias):
+    """A model that favours "es" by 2 nats, and has more or less evidence for each item's reference, until it is tuned."""
+
+    def contrast(model, items):
+        more, bias = (tuned_evidence, tuned_bias) if updates_in(model) else (0, 2)
+
+        def score(text):
+            return bias * bool(re.search(r"\bes\b", text, re.IGNORECASE))
+
+        margins = []
+        for item in items.itertuples():
+            evidence = [3, 3, 1.5, 0.5, -3][zlib.crc32(f"{item.source}{item.source_context}".encode()) % 5]
+            margins.append(evidence + more + score(item.reference) - max(map(score, item.contrastive)))
+        return pd.DataFrame({"margin": margins}, items.index).eval("correct = margin > 0")
+
+    return contrast
+
+
+@pytest.mark.parametrize(("script", "verdict"), [((6, 2), "supported"), ((0, 1), "not supported")])
+def test_tuning_beats_the_penalty_only_if_it_does_more_than_shun_a_pronoun(
+    translator, tmp_path, monkeypatch, script, verdict
+):
+    monkeypatch.setattr(cu, "contrast", scripted(*script))
+    given = SMALL | {"model": translator, "n_selection": 24, "n_test": 90, "masses": [0.99], "top": 1}
+    (run,) = run_grid(tmp_path, {"notebook": "pronoun_heads", "parameters": given}).glob("pronoun_heads/*")
+    verdicts = assert_complete(run)
+    assert verdicts.iloc[0] == verdicts["Tuning the best head raises accuracy"] == "supported"
+    assert verdicts["Tuning the best head beats a penalty"] == verdict
+
+
+def test_a_pronoun_that_the_marked_items_lack_is_added_from_the_unmarked(translator, tmp_path, monkeypatch):
+    items = cu.datasets.pronoun_templates("German")
+    items.loc[items.pronoun == "es", ["antecedent", "source_antecedent", "distance"]] = ["", "", np.nan]
+    monkeypatch.setattr(cu.datasets, "pronoun_templates", lambda language: items)
+    monkeypatch.setattr(cu, "contrast", scripted(0, -9))  # tuning only gives up on "es"
+    given = SMALL | {"model": translator, "n_selection": 8, "n_test": 40, "masses": [0.99], "top": 1}
+    (run,) = run_grid(tmp_path, {"notebook": "pronoun_heads", "parameters": given}).glob("pronoun_heads/*")
+    assert pd.read_csv(run / "items.csv").es.sum() == 20
+    gains = pd.read_csv(run / "tuning.csv").query("tuning == 'best head'").set_index("items").value
+    assert gains["pronoun es"] < -0.5 and gains["all"] == pytest.approx(gains.filter(like="pronoun").mean())
 
 
 def test_the_categories_are_symmetric():
