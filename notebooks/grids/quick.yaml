@@ -5,7 +5,7 @@ runs:
   - notebook: syntax_circuits
     vary:
       model: [HuggingFaceTB/SmolLM2-135M, HuggingFaceTB/SmolLM2-135M-Instruct]
-      language: [Rust, "C#", PHP]
+      language: ["C#"]
   - notebook: circuit_stability
   - notebook: knowledge_conflict
   - notebook: circuit_tuning
