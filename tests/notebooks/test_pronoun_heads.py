@@ -78,6 +78,7 @@ def test_tuning_beats_the_penalty_only_if_it_does_more_than_shun_a_pronoun(
 def test_a_pronoun_that_the_marked_items_lack_is_added_from_the_unmarked(translator, tmp_path, monkeypatch):
     items = cu.datasets.pronoun_templates("German")
     items.loc[items.pronoun == "es", ["antecedent", "source_antecedent", "distance"]] = ["", "", np.nan]
+    items.loc[::2, "pronoun"] = items.pronoun[::2].str.title()  # as it stands in a sentence
     monkeypatch.setattr(cu.datasets, "pronoun_templates", lambda language: items)
     monkeypatch.setattr(cu, "contrast", scripted(0, -9))  # tuning only gives up on "es"
     given = SMALL | {"model": translator, "n_selection": 8, "n_test": 40, "masses": [0.99], "top": 1}
