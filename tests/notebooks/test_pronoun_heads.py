@@ -88,6 +88,16 @@ def test_a_pronoun_that_the_marked_items_lack_is_added_from_the_unmarked(transla
     assert gains["pronoun es"] < -0.5 and gains["all"] == pytest.approx(gains.filter(like="pronoun").mean())
 
 
+def test_items_that_name_no_pronoun_get_it_from_the_contrastive(translator, tmp_path, monkeypatch):
+    monkeypatch.setattr(cu, "contrast", scripted(6, 2))
+    items = cu.datasets.pronoun_templates("German").drop(columns="pronoun")
+    items.to_json(tmp_path / "items.jsonl", orient="records", lines=True)
+    given = SMALL | {"model": translator, "items": str(tmp_path / "items.jsonl"), "n_test": 90, "top": 1}
+    (run,) = run_grid(tmp_path, {"notebook": "pronoun_heads", "parameters": given}).glob("pronoun_heads/*")
+    assert list(pd.read_csv(run / "items.csv"))[1:] == ["er", "es", "sie"]
+    assert assert_complete(run).iloc[0] == "supported"
+
+
 def test_the_categories_are_symmetric():
     cells = json.loads((BUNDLED / "notebooks/studies/pronoun_heads.ipynb").read_bytes())["cells"]
     (rules,) = (cell for cell in cells if "rules" in cell["metadata"].get("tags", ()))
