@@ -35,32 +35,39 @@ runs:
     parameters: { model: HuggingFaceTB/SmolLM2-360M, facts: public, n_known: 64, n_coherent: 4, new_tokens: 5, seed: 1 }
     vary:
       tuned_model: [HuggingFaceTB/SmolLM2-360M-Instruct]
+  # Each language has its own seed, and so its own taught model, circuit and samples. The share makes the circuit
+  # about 2% of the weights, as the paper's is.
   - notebook: circuit_tuning
-    parameters: { data: public, n_competence: 64, sizes: [25, 50], n_seeds: 3, n_retention: 120, n_perturbed: 50, max_tokens: 64 }
-    vary:
-      model: [HuggingFaceTB/SmolLM2-135M]
-      target: [Indonesian]
-  - notebook: circuit_tuning
-    parameters:
+    parameters: &tuning
       data: public
       source: Indonesian
-      n_competence: 256
-      competence_rate: 0.00005
-      n_discovery: 24
+      n_competence: 210
+      competence_rate: 0.0002
+      share: 0.05
       methods: [circuit, random heads, LoRA, full]
-      sizes: [50]
-      n_seeds: 1
-      n_retention: 120
-      n_perturbed: 50
-      max_tokens: 64
+      sizes: [25]
+      n_seeds: 3
+      n_valid: 48
+      n_test: 80
+      n_retention: 48
+      n_perturbed: 8
+      n_prose: 6
+      max_tokens: 48
+      seed: 1
     vary:
-      model: [HuggingFaceTB/SmolLM2-360M-Instruct]
+      target: [Acehnese]
+  - notebook: circuit_tuning
+    parameters: { <<: *tuning, seed: 2 }
+    vary:
+      target: [Buginese]
+  - notebook: circuit_tuning
+    parameters: { <<: *tuning, seed: 3, methods: [circuit, random heads, LoRA, full, heads only, norms only] }
+    vary:
       target: [Javanese]
   - notebook: circuit_tuning
-    parameters: { task: nli, n_competence: 249, methods: [circuit, full], sizes: [48], n_seeds: 1, n_retention: 120 }
+    parameters: { <<: *tuning, seed: 4 }
     vary:
-      model: [HuggingFaceTB/SmolLM2-135M]
-      target: [Spanish]
+      target: [Minangkabau]
   - notebook: pronoun_heads
     parameters: &pronouns
       { items: public, n_tuning: 300, n_selection: 64, n_test: 220, top: 3, masses: [0.01, 0.5, 0.99], n_draws: 2, n_translated: 24, seed: 1 }

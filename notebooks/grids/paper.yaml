@@ -68,7 +68,7 @@ runs:
     vary:
       tuned_model: [google/gemma-3-4b-it]
 
-  # Nur'aini et al., with their one learning rate for every method.
+  # Nur'aini et al. Their one learning rate, 0.00005, is a point of every curve.
   - notebook: circuit_tuning
     parameters: &tuning
       data: public
@@ -79,9 +79,11 @@ runs:
       sizes: [25, 50, 75, 100]
       n_seeds: 4
       epochs: 5
-      rates: [0.00005]
-      full_rates: [0.00005]
+      methods: [circuit, random heads, LoRA, full, paper's rules, least relevant, near zero, heads only, norms only]
+      rates: [0.00005, 0.0003, 0.0015]
+      full_rates: [0.000002, 0.00001, 0.00005]
       n_perturbed: 200
+      n_prose: 64
     vary:
       model: [meta-llama/Llama-3.2-1B-Instruct, meta-llama/Llama-3.2-3B-Instruct]
       target: &local [Acehnese, Buginese, Javanese, Minangkabau]

@@ -1,5 +1,8 @@
 """The tuning study and the labelling notebook, on a tiny model."""
 
+import zlib
+
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
@@ -7,6 +10,7 @@ from executed import assert_complete, run_grid
 
 import circutils as cu
 from circutils.io.tables import read_csv
+from circutils.methods.tuning.updates import updates_in
 
 SMALL = {
     "n_competence": 6,
@@ -17,7 +21,15 @@ SMALL = {
     "n_perturbed": 4,
     "share": 0.1,
     "depth": 1,
+    "n_everywhere": 1,
+    "n_valid": 6,
+    "n_test": 8,
+    "n_prose": 2,
+    "n_seeds": 1,
+    "sizes": [3],
 }
+METHODS = ["circuit", "random heads", "LoRA", "full"]
+METHODS += ["paper's rules", "least relevant", "near zero", "heads only", "norms only"]
 
 
 def with_label_words(checkpoint, folder):
@@ -30,24 +42,76 @@ def with_label_words(checkpoint, folder):
 
 
 def test_the_study_compares_nine_methods_and_a_guessing_model_fails_its_gate(checkpoint, tmp_path):
-    given = SMALL | {
-        "model": with_label_words(checkpoint, tmp_path / "model"),
-        "sizes": [3, 6],
-        "max_tokens": 48,
-    }
+    given = SMALL | {"model": with_label_words(checkpoint, tmp_path / "model"), "methods": METHODS}
+    given |= {"rates": [0.001, 0.01], "full_rates": [0.001], "max_tokens": 48}
     figures = run_grid(tmp_path, {"notebook": "circuit_tuning", "parameters": given})
     (run,), (summary,) = figures.glob("circuit_tuning/*"), figures.glob("circuit_tuning_summary/*")
     verdicts = assert_complete(run)
-    assert verdicts.iloc[0] != "supported" and set(verdicts[1:]) == set(assert_complete(summary)) == {
-        "not testable"
-    }
-    measured = pd.read_csv(run / "transfer_and_retention.csv").pivot(
-        index="method", columns="measure", values="value"
-    )
-    assert len(measured) == 9 and measured["English loss"].nunique() == 9
+    assert verdicts.iloc[0] != "supported"
+    assert set(verdicts[1:]) == set(assert_complete(summary)) == {"not testable"}
+    measured = pd.read_csv(run / "transfer_and_retention.csv")
+    measured = measured.pivot(index=["method", "rate"], columns="measure", values="value")
+    assert measured.loss["none", 0] == 0 and measured.loss.nunique() >= 12
     assert pd.read_csv(run / "texts.csv").shortened.sum() > 0
-    trained = pd.read_csv(run / "settings.csv", index_col=0).parameters
+    trained = measured.parameters.groupby("method").first()
     assert trained["circuit"] == trained["heads only"] + trained["norms only"] < trained["full"]
+
+
+def script(monkeypatch, accuracies):
+    """`accuracies(method, rate)` gives the share that a fine-tune gets right, in Indonesian and in English.
+
+    The untuned model knows the English labels. In Indonesian it knows them too, but leans so far to "neutral" that it never says another.
+    """
+    tune, settings = cu.tune, {}
+    indonesian = set(cu.read_table(cu.datasets.starter("tuning/sentiment.csv"), ["indonesian"]).indonesian)
+
+    def noted(model, prompts, what, **options):
+        update = tune(model, prompts, what, **options)
+        settings[update.key] = "full" if what == "full" else "circuit", options["learning_rate"]
+        return update
+
+    def predict(self, model, rows):
+        labels, foreign = list(self.labels), rows.text.isin(indonesian)
+        tuned = [settings[key] for key in updates_in(model)]
+        accuracy = np.where(foreign, *(accuracies(*tuned[0]) if tuned else (1, 1)))
+        luck = rows.text.map(lambda text: zlib.crc32(text.encode()) % 100 / 100)
+        wrong = rows.label.map(dict(zip(labels, np.roll(labels, 1), strict=True)))
+        believed = rows.label.where(luck < accuracy, wrong)
+        chances = pd.DataFrame({label: 1.0 + (believed == label) for label in labels})
+        if not tuned and "neutral" in labels:
+            chances.loc[foreign, "neutral"] *= 10
+        shares = chances.div(chances.sum(axis=1), axis=0).rename(columns="p({})".format)
+        return shares.assign(predicted=chances.idxmax(axis=1), unforced=True)
+
+    monkeypatch.setattr(cu, "tune", noted, raising=False)
+    monkeypatch.setattr(cu.Classifier, "predict", predict)
+
+
+@pytest.mark.parametrize(("circuit_keeps", "verdict"), [(1, "supported"), (0.1, "not supported")])
+def test_forgetting_less_at_one_rate_is_not_forgetting_less_at_matched_transfer(
+    checkpoint, tmp_path, monkeypatch, circuit_keeps, verdict
+):
+    table = {
+        ("circuit", 0.00005): (0.3, 1),
+        ("circuit", 0.01): (0.8, circuit_keeps),
+        ("full", 0.00005): (0.8, 0.5),
+    }
+    script(monkeypatch, lambda *setting: table[setting])
+    given = SMALL | {
+        "model": with_label_words(checkpoint, tmp_path / "model"),
+        "methods": ["circuit", "full"],
+    }
+    given |= {"n_competence": 0, "epochs": 5, "rates": [0.00005, 0.01], "full_rates": [0.00005]}
+    given |= {"n_valid": 30, "n_test": 48, "n_retention": 48, "n_everywhere": 0}
+    figures = run_grid(tmp_path, {"notebook": "circuit_tuning", "parameters": given})
+    for run in (*figures.glob("circuit_tuning/*"), *figures.glob("circuit_tuning_summary/*")):
+        verdicts = assert_complete(run)
+        assert verdicts["In the paper's setting, it keeps the source better than full tuning"] == "supported"
+        assert verdicts["At matched transfer, it keeps the source better than full tuning"] == verdict
+        assert verdicts["Circuit tuning transfers (accuracy − no tuning's > 0)"] == "supported"
+        assert (
+            verdicts["It beats calibration"] == "not supported"
+        )  # which undoes the leaning, and gets all right
 
 
 def test_the_study_runs_on_xnli_in_bfloat16(checkpoint, tmp_path, public_data):
@@ -59,8 +123,6 @@ def test_the_study_runs_on_xnli_in_bfloat16(checkpoint, tmp_path, public_data):
     }
     given |= {
         "methods": ["circuit"],
-        "sizes": [3],
-        "n_seeds": 1,
         "rates": [0.001],
         "max_tokens": 64,
         "n_everywhere": 0,
@@ -108,7 +170,7 @@ def test_an_interrupted_study_does_not_repeat_a_finished_fine_tune(checkpoint, t
     given = {
         "model": with_label_words(checkpoint, tmp_path / "model"),
         "methods": ["circuit", "LoRA"],
-        "sizes": [3],
+        "rates": [0.001],
     }
     entry = {"notebook": "circuit_tuning", "parameters": SMALL | given}
     with pytest.raises(AssertionError, match="the power failed"):

@@ -44,7 +44,7 @@ SMALL = {
     "knowledge_conflict": {"top": 4, "new_tokens": 1, "n_controls": 2, "n_coherent": 4},
     "circuit_tuning": {
         "n_discovery": 6, "n_controls": 1, "share": 0.1, "depth": 1, "sizes": [3], "n_seeds": 1, "epochs": 1,
-        "n_retention": 8, "n_perturbed": 4, "max_tokens": 40,
+        "n_valid": 6, "n_test": 8, "n_prose": 2, "n_everywhere": 1, "n_retention": 8, "n_perturbed": 4, "max_tokens": 40,
     },
     "pronoun_heads": {
         "n_tuning": 3, "n_selection": 3, "n_test": 8, "top": 2, "masses": [0.01, 0.99], "n_draws": 1, "n_seeds": 1,
