@@ -47,6 +47,7 @@ def _described(run: Path, record: Record) -> Record:
         "path": f"{run.parent.name}/{run.name}",
         "study": record["notebook"].removesuffix("_summary"),
         "claims": claims,
+        "headline": _rows(run / "headline.csv"),
         "answer": f"The circuit {overall[0]}." if overall else _tally(claims),
     }
 
@@ -78,6 +79,7 @@ def _study(name: str, records: list[Record], notebook: Path | None) -> Record:
         "authors": authors and authors[0],
         "link": authors and _ARXIV.search(opening),
         "answer": answer,
+        "lead": next((run for run in summaries if run["headline"]), None),
         "summaries": summaries,
         "runs": runs,
     }

@@ -73,7 +73,12 @@ runs:
       { items: public, n_tuning: 300, n_selection: 64, n_test: 220, top: 3, masses: [0.01, 0.5, 0.99], n_draws: 2, n_translated: 24, seed: 1 }
     vary:
       model: [google-t5/t5-small]
-      language: [German, French]
+      language: [German]
+  - notebook: pronoun_heads
+    parameters: { <<: *pronouns, n_tuning: 48, n_selection: 24, n_test: 80, top: 1, n_draws: 1, n_seeds: 1, n_translated: 4 }
+    vary:
+      model: [google-t5/t5-small]
+      language: [French]
   - notebook: pronoun_heads
     parameters: { <<: *pronouns, n_context_tuning: 200, n_tuning: 48, n_selection: 12, n_test: 100, top: 1, n_draws: 1, n_seeds: 1, n_translated: 4 }
     vary:

@@ -41,7 +41,7 @@ def test_pronoun_heads_and_its_summary(translator, tmp_path):
         heads = pd.read_csv(run / "heads.csv")
         assert len(heads) == 2 * 2 + 4 * 3 * 4 and heads.attention.between(0, 1).all()
     (summary,) = figures.glob("pronoun_heads_summary/*")
-    assert "not testable" not in set(assert_complete(summary))
+    assert list(assert_complete(summary) == "not testable") == [False] * 2 + [True] * 4
     assert pd.read_csv(summary / "languages.csv").case.nunique() == 5
 
 

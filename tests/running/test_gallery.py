@@ -31,7 +31,9 @@ def test_no_link_is_dead_and_runs_of_one_notebook_have_different_names(gallery):
 def test_the_papers_come_first_and_every_verdict_is_in_view(gallery, browse, width):
     with browse(gallery, width) as page:
         cards = page.locator("nav a").all_inner_texts()
-        assert all(re.search(r"\?\n.*(et al\.|Sun)\nClaims: \d", card) for card in cards[:5])
+        verdicts = r"(\n.*: (supported|not supported|inconclusive|not testable)){2,4}$"
+        assert all(re.search(r"\?\n.*(et al\.|Sun)" + verdicts, card.strip()) for card in cards[:5])
+        assert page.locator("nav img").count() == 5
         assert any("The circuit " in card for card in cards[5:])
         page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
         sides = page.evaluate(
