@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from circutils.io.formulas import unguarded
+
 HERE = Path(__file__).parent
 TABLE = re.compile(r"(<!-- claims: (\S+) -->\n\n)(?:\|.*\n)*")
 
@@ -33,7 +35,9 @@ def table(pattern: str) -> str:
     paths = sorted(HERE.glob(pattern))
     runs = {run: pd.read_csv(run / "claims.csv", index_col="claim", dtype={"paper": str}) for run in paths}
     columns = {heading(run): claims.apply(outcome, axis=1) for run, claims in runs.items()}
-    paper = pd.concat(runs.values()).paper.groupby("claim", sort=False).first()
+    paper = (
+        pd.concat(runs.values()).paper.groupby("claim", sort=False).first().map(unguarded, na_action="ignore")
+    )
     cells = pd.concat({"The paper": paper} | columns, axis=1).fillna("")
     rows = [["Claim", *cells], ["---"] * (cells.shape[1] + 1), *cells.itertuples()]
     return "".join("| " + " | ".join(str(cell).replace("|", r"\|") for cell in row) + " |\n" for row in rows)
