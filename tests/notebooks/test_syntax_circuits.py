@@ -43,7 +43,7 @@ def test_syntax_circuits_and_its_summary(checkpoint, tmp_path):
     assert_complete(summary)
     tests = pd.read_csv(summary / "significance.csv")
     assert len(tests) == 4 and not tests.specific.any()
-    assert (figures / "index.html").read_text(encoding="utf-8").count("<img") == len(
+    assert (figures / "index.html").read_text(encoding="utf-8").count("<figure>") == len(
         list(figures.rglob("*.png"))
     )
 
