@@ -1,6 +1,8 @@
 """The tuning study and the labelling notebook, on a tiny model."""
 
+import json
 import zlib
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -112,6 +114,37 @@ def test_forgetting_less_at_one_rate_is_not_forgetting_less_at_matched_transfer(
         assert (
             verdicts["It beats calibration"] == "not supported"
         )  # which undoes the leaning, and gets all right
+
+
+def test_the_summary_pools_only_runs_that_are_alike(tmp_path):
+    rng = np.random.default_rng(0)
+    usual = {"model": "tiny", "task": "sentiment", "source": "English", "epochs": 5, "data": "public"}
+    cases = {  # each with its own parameters, rate, number of examples and methods
+        "Acehnese": ({}, 0.001, 25, ["circuit"]),
+        "Buginese": ({"seed": 1}, 0.001, 25, ["circuit", "norms only"]),
+        "Javanese": ({"data": "starter"}, 0.001, 25, ["circuit"]),
+        "Minangkabau": ({}, 0.01, 25, ["circuit"]),
+        "Indonesian": ({}, 0.001, 50, ["circuit"]),
+    }
+    for target, (own, rate, examples, methods) in cases.items():
+        settings = [("none", 0), *((method, rate) for method in methods)]
+        rows = [
+            (*setting, examples, 0, measure, item, rng.integers(2))
+            for setting, measure, item in product(settings, ["validation", "transfer", "source"], range(6))
+        ]
+        (run := tmp_path / "made" / target).mkdir(parents=True)
+        columns = ["method", "rate", "examples", "seed", "measure", "item", "value"]
+        pd.DataFrame(rows, columns=columns).to_csv(run / "results.csv", index=False)
+        (run / "claims.csv").write_text("claim,verdict\ngate,supported\n")
+        record = {"format": 1, "parameters": usual | {"target": target, "seed": 0} | own}
+        (run / "run.json").write_text(json.dumps(record))
+    entry = {"notebook": "circuit_tuning_summary", "parameters": {"runs": [str(tmp_path / "made")]}}
+    (summary,) = run_grid(tmp_path, entry).glob("circuit_tuning_summary/*")
+    ahead = pd.read_csv(summary / "differences.csv").query("target != 'pooled'")
+    pools = sorted(map(sorted, ahead.groupby("pool").target.unique()))
+    assert pools == [["Acehnese", "Buginese"], ["Indonesian"], ["Javanese"], ["Minangkabau"]]
+    for table in summary.glob("transfer_and_retention_*.csv"):
+        assert set(pd.read_csv(table).method) == {"none", "circuit"}
 
 
 def test_the_study_runs_on_xnli_in_bfloat16(checkpoint, tmp_path, public_data):
