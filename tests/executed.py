@@ -13,6 +13,7 @@ import yaml
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from nbformat.v4 import new_output
 from papermill.engines import Engine, papermill_engines
 from traitlets.config import Config
@@ -65,13 +66,24 @@ def _shell():
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
     onednn = torch.backends.mkldnn.enabled
     try:
-        with plt.rc_context(), torch.enable_grad(), mock.patch.object(Figure, "savefig", _draw_once):
+        with plt.rc_context(), torch.enable_grad(), _rough_figures():
             yield shell
     finally:
         torch.backends.mkldnn.enabled = onednn
         shell.user_ns.clear()
         shell.cleanup()
         InteractiveShell.clear_instance()
+
+
+@contextmanager
+def _rough_figures():
+    """Each figure is still drawn, but without the passes that measure its text to lay it out."""
+    with (
+        mock.patch.object(Figure, "savefig", _draw_once),
+        mock.patch.object(ConstrainedLayoutEngine, "execute"),
+        mock.patch("seaborn.matrix._draw_figure"),
+    ):
+        yield
 
 
 def _draw_once(figure, path, *, save=Figure.savefig, **options):

@@ -4,6 +4,7 @@ of the model's own module by hooks. One unpadded prompt at a time.
 
 import re
 from contextlib import ExitStack
+from functools import lru_cache
 
 import slow
 import torch
@@ -102,6 +103,12 @@ class Run:
 
 
 def outputs(model, ids):
+    return _outputs(model, tuple(ids))
+
+
+@lru_cache
+@torch.no_grad()
+def _outputs(model, ids):
     run = Run(model)
     run(ids)
     return run.outputs

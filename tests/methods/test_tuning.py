@@ -38,9 +38,9 @@ def plain_loss(module, tokenizer, prompts):
 @pytest.mark.parametrize("what", [HEADS, "full"], ids=["heads", "full"])
 def test_steps_match_a_full_backward_pass_with_gradient_masks(any_model, what, monkeypatch):
     monkeypatch.setattr("circutils.models.memory.pass_tokens", lambda model: 8)
-    prompts, before = prompts_for(any_model, 24), state(any_model)
+    prompts, before = prompts_for(any_model, 9), state(any_model)
     update = cu.tune(
-        any_model, prompts, what, epochs=3, batch_size=24, learning_rate=2e-3, precision="float32"
+        any_model, prompts, what, epochs=3, batch_size=9, learning_rate=2e-3, precision="float32"
     )
     after, plain = tuned_state(any_model, update), copy.deepcopy(any_model.module)
     optimiser, losses = torch.optim.AdamW(plain.parameters(), 2e-3, weight_decay=0), []
