@@ -132,3 +132,6 @@ def test_the_results_tables_are_those_of_the_committed_runs():
     page = (BUNDLED / "figures" / "README.md").read_text(encoding="utf-8")
     assert filled(page) == page and filled(page.replace("**supported**", "**inconclusive**")) == page
     assert "**supported**" in page
+    assert not re.search(
+        r"^\|.*\n[^|\n]", page, re.MULTILINE
+    )  # text right under a table becomes its last row
