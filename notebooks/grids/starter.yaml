@@ -1,4 +1,5 @@
-# Every notebook with its defaults, on small models and the starter data. Use it with --only for your own model or data.
+# The audit, explain, label_text and the studies with their defaults, on small models and the starter data.
+# Use it with --only for your own model or data.
 runs:
   - notebook: audit
   - notebook: explain
